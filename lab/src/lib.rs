@@ -1,0 +1,1 @@
+//! Sealed Kubernetes clusters made of network namespaces.

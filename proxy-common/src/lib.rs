@@ -1,0 +1,2 @@
+//! Map layouts and logic shared by the kernel programs and the agent.
+#![no_std]
