@@ -66,9 +66,10 @@ fn describes_enclosing_package(variable: &str) -> bool {
         "CARGO_MANIFEST_",
         "CARGO_PKG_",
     ];
-    const NAMES: [&str; 4] = [
+    const NAMES: [&str; 5] = [
         "CLIPPY_ARGS",
         "CLIPPY_TERMINAL_WIDTH",
+        "HOST",
         "OUT_DIR",
         "RUSTC_WORKSPACE_WRAPPER",
     ];
