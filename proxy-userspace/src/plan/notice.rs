@@ -1,0 +1,49 @@
+//! The parts of a Service that are not carried out, and why.
+
+use std::fmt;
+use std::net::{IpAddr, SocketAddr};
+
+use crate::model::{InvalidValue, Name, Scheduler};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Notice {
+    SctpUnsupported { port: u16 },
+    Invalid(InvalidValue),
+    NotAllowed(IpAddr),
+    SpecialAddress(IpAddr),
+    CapturesApiServer(SocketAddr),
+    UnknownScheduler { name: Name, fallback: Scheduler },
+}
+
+impl fmt::Display for Notice {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::SctpUnsupported { port } => {
+                write!(f, "port {port} is skipped: SCTP is unsupported")
+            }
+            Self::Invalid(InvalidValue { field, value }) => {
+                write!(f, "{field} {value:?} is skipped: it is not valid")
+            }
+            Self::NotAllowed(ip) => {
+                write!(
+                    f,
+                    "externalIP {ip} is refused: it is outside --external-ip-allowlist"
+                )
+            }
+            Self::SpecialAddress(ip) => {
+                write!(
+                    f,
+                    "{ip} is refused: it is unspecified, loopback, link-local or multicast"
+                )
+            }
+            Self::CapturesApiServer(address) => {
+                write!(f, "{address} is refused: it is the API server's address")
+            }
+            Self::UnknownScheduler { name, fallback } => write!(
+                f,
+                "scheduler {name:?} is not one of random, round-robin, least-connection and maglev: \
+                 using {fallback}"
+            ),
+        }
+    }
+}
