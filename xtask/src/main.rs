@@ -1,12 +1,80 @@
 //! Builds, tests and measures ebpf-proxy.
 
-use std::path::Path;
+mod compile;
+mod digest;
+mod host;
+mod lab;
+mod tally;
+mod test;
+mod tools;
+mod vm;
+mod workspace;
 
-use toolchain::KernelPrograms;
+use std::env;
+use std::process::ExitCode;
 
-fn main() -> anyhow::Result<()> {
-    let workspace = Path::new(env!("CARGO_MANIFEST_DIR")).join("..");
-    let target = workspace.join("target");
-    KernelPrograms::prepare(&workspace, &target, |step| eprintln!("{step}"))?
-        .build(&target.join("proxy-ebpf.o"))
+use anyhow::{Result, anyhow, bail, ensure};
+
+use crate::workspace::Workspace;
+
+const USAGE: &str = "\
+Usage: cargo xtask TASK [ARGS]
+
+Each task fetches what it lacks. Those marked * need root.
+
+  build-ebpf       Build the kernel programs: target/proxy-ebpf.o
+  build            Build the agent, programs embedded: target/release/ebpf-proxy
+  lint             Run rustfmt and Clippy, on the kernel programs too
+  test [ARGS]    * Run every test. ARGS go to `cargo test`: a filter, --test NAME
+  demo [ARGS]    * Show a ClusterIP at work, with no Kubernetes
+  bench [ARGS]   * Measure the agent beside kube-proxy
+  chaos [ARGS]   * Break things under load, beside kube-proxy
+  vm [--kernel 6.1|6.12] [--accel tcg|kvm] [--timeout SECONDS] [-- COMMAND]
+                   Run the datapath tests, or COMMAND, in a QEMU guest
+";
+
+fn main() -> ExitCode {
+    let Err(error) = run() else {
+        return ExitCode::SUCCESS;
+    };
+    if !error.is::<tally::TestsFailed>() {
+        eprintln!("error: {error:#}");
+    }
+    ExitCode::FAILURE
+}
+
+fn run() -> Result<()> {
+    let args: Vec<String> = env::args_os()
+        .skip(1)
+        .map(|arg| arg.into_string())
+        .collect::<Result<_, _>>()
+        .map_err(|arg| anyhow!("the argument {arg:?} is not UTF-8"))?;
+    let Some((task, args)) = args.split_first() else {
+        print!("{USAGE}");
+        return Ok(());
+    };
+    let workspace = Workspace::locate()?;
+    let without_args = |work: fn(&Workspace) -> Result<()>| {
+        ensure!(args.is_empty(), "`cargo xtask {task}` takes no arguments");
+        work(&workspace)
+    };
+    match task.as_str() {
+        "build-ebpf" => without_args(compile::kernel_programs),
+        "build" => without_args(compile::agent),
+        "lint" => without_args(compile::lint),
+        "test" => test::run(&workspace, args),
+        "demo" => lab::run(&workspace, task, args, &[tools::NETWORK]),
+        "bench" | "chaos" => lab::run(&workspace, task, args, &[tools::NETWORK, tools::CLUSTER]),
+        "vm" => vm::run(&workspace, args),
+        "help" | "--help" | "-h" => {
+            print!("{USAGE}");
+            Ok(())
+        }
+        _ => bail!("there is no task {task:?}\n\n{USAGE}"),
+    }
+}
+
+/// Says what is being done, apart from the task's own output.
+fn announce(step: &str) {
+    eprintln!("==> {step}");
 }

@@ -1,0 +1,115 @@
+//! Adds up the results of many test harnesses.
+
+use std::fmt;
+use std::io::{self, BufRead, BufReader, Write};
+use std::process::{Command, ExitStatus, Stdio};
+
+use anyhow::{Context, Result, ensure};
+
+#[derive(Debug, Default, PartialEq)]
+pub struct Tally {
+    pub passed: u64,
+    pub failed: u64,
+    pub skipped: u64,
+}
+
+/// An error that needs no message: the closing line has said it.
+#[derive(Debug)]
+pub struct TestsFailed;
+
+impl fmt::Display for TestsFailed {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("tests failed")
+    }
+}
+
+impl std::error::Error for TestsFailed {}
+
+impl Tally {
+    /// Runs `command`, passes its output on, and counts the results in it.
+    pub fn watch(&mut self, command: &mut Command) -> Result<ExitStatus> {
+        let mut child = command
+            .stdout(Stdio::piped())
+            .spawn()
+            .with_context(|| format!("cannot run {}", command.get_program().display()))?;
+        let output = BufReader::new(child.stdout.take().context("no output to read")?);
+        let copied = output.split(b'\n').try_for_each(|line| {
+            let mut line = line?;
+            self.count(&String::from_utf8_lossy(&line));
+            line.push(b'\n');
+            io::stdout().write_all(&line)
+        });
+        let status = child.wait()?;
+        copied.context("cannot pass the output on")?;
+        Ok(status)
+    }
+
+    /// Adds a harness's closing line: `test result: ok. 3 passed; 0 failed; 1 ignored; ...`
+    fn count(&mut self, line: &str) {
+        let Some(summary) = line.strip_prefix("test result: ") else {
+            return;
+        };
+        for part in summary.split(';') {
+            let mut words = part.split_whitespace().rev();
+            let total = match words.next() {
+                Some("passed") => &mut self.passed,
+                Some("failed") => &mut self.failed,
+                Some("ignored") => &mut self.skipped,
+                _ => continue,
+            };
+            *total += words.next().and_then(|n| n.parse().ok()).unwrap_or(0);
+        }
+    }
+
+    /// A harness that crashes prints no count, and must still show as a failure.
+    pub fn note_outcome(&mut self, succeeded: bool) {
+        if !succeeded {
+            self.failed = self.failed.max(1);
+        }
+    }
+
+    /// Prints the closing line.
+    pub fn finish(self) -> Result<()> {
+        println!("{self}");
+        ensure!(self.failed == 0, TestsFailed);
+        ensure!(self.passed + self.skipped > 0, "no test matched");
+        Ok(())
+    }
+}
+
+impl fmt::Display for Tally {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self {
+            passed,
+            failed,
+            skipped,
+        } = self;
+        write!(f, "{passed} passed, {failed} failed, {skipped} skipped")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn adds_up_closing_lines_and_nothing_else() {
+        let mut tally = Tally::default();
+        for line in [
+            "test result: ok. 12 passed; 0 failed; 1 ignored; 0 measured; 7 filtered out",
+            "a test printed: 99 passed; 99 failed",
+            "test result: \x1b[31mFAILED\x1b[0m. 3 passed; 2 failed; 0 ignored; finished in 1s\r",
+        ] {
+            tally.count(line);
+        }
+        assert_eq!(tally.to_string(), "15 passed, 2 failed, 1 skipped");
+    }
+
+    #[test]
+    fn a_harness_that_dies_silently_is_a_failure() {
+        let mut tally = Tally::default();
+        let status = tally.watch(&mut Command::new("false")).unwrap();
+        tally.note_outcome(status.success());
+        assert_eq!(tally.failed, 1);
+    }
+}

@@ -1,0 +1,131 @@
+//! Other people's programs that the tests run, and where missing ones come from.
+
+pub mod apt;
+mod release;
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::{env, panic, thread};
+
+use anyhow::{Context, Result};
+use toolchain::process::is_executable;
+
+use self::release::{COREDNS, HELM, KUBERNETES, PROMETHEUS, Release};
+
+pub struct Tool {
+    program: &'static str,
+    source: Source,
+}
+
+enum Source {
+    Debian { package: &'static str },
+    Release(&'static Release),
+}
+
+/// What any lab needs.
+pub const NETWORK: &[Tool] = &[
+    debian("bpftool", "bpftool"),
+    debian("conntrack", "conntrack"),
+    debian("curl", "curl"),
+    debian("dig", "bind9-dnsutils"),
+    debian("ethtool", "ethtool"),
+    debian("ip", "iproute2"),
+    debian("iperf3", "iperf3"),
+    debian("iptables", "iptables"),
+    debian("nft", "nftables"),
+    debian("nginx", "nginx-light"),
+];
+
+/// What a lab with a control plane needs besides.
+pub const CLUSTER: &[Tool] = &[
+    debian("etcd", "etcd-server"),
+    released("coredns", &COREDNS),
+    released("kube-apiserver", &KUBERNETES),
+    released("kube-proxy", &KUBERNETES),
+    released("kubectl", &KUBERNETES),
+];
+
+/// What checks the files in `deploy/`.
+pub const DEPLOY: &[Tool] = &[
+    released("helm", &HELM),
+    released("prometheus", &PROMETHEUS),
+    released("promtool", &PROMETHEUS),
+];
+
+/// What prepares a guest's kernel.
+pub const GUEST: &[Tool] = &[debian("depmod", "kmod")];
+
+const fn debian(program: &'static str, package: &'static str) -> Tool {
+    let source = Source::Debian { package };
+    Tool { program, source }
+}
+
+const fn released(program: &'static str, release: &'static Release) -> Tool {
+    let source = Source::Release(release);
+    Tool { program, source }
+}
+
+/// Fetches the missing tools, and returns a `PATH` that has all of them.
+pub fn provide(needs: &[&[Tool]]) -> Result<OsString> {
+    let mut dirs = usual_dirs();
+    let tools = || needs.iter().copied().flatten();
+
+    // First, because downloading a release takes curl.
+    let packages: Vec<_> = tools()
+        .filter(|tool| !tool.is_in(&dirs))
+        .filter_map(|tool| match tool.source {
+            Source::Debian { package } => Some(package),
+            Source::Release(_) => None,
+        })
+        .collect();
+    if !packages.is_empty() {
+        apt::install(&packages)?;
+    }
+
+    for tool in tools() {
+        if let Source::Release(release) = tool.source
+            && !tool.is_in(&dirs)
+        {
+            let dir = release
+                .fetch()
+                .with_context(|| format!("{} is not on PATH", tool.program))?;
+            dirs.push(dir);
+        }
+        anyhow::ensure!(
+            tool.is_in(&dirs),
+            "{} is still missing after its package was installed: put it on PATH",
+            tool.program
+        );
+    }
+    Ok(env::join_paths(dirs)?)
+}
+
+/// As [`provide`], while `work` keeps the processors busy.
+pub fn provide_during<T>(
+    needs: &[&[Tool]],
+    work: impl FnOnce() -> Result<T>,
+) -> Result<(OsString, T)> {
+    thread::scope(|scope| {
+        let fetching = scope.spawn(|| provide(needs));
+        let done = work();
+        let path = fetching.join().unwrap_or_else(|e| panic::resume_unwind(e));
+        Ok((path?, done?))
+    })
+}
+
+/// What the user already has comes before anything fetched.
+fn usual_dirs() -> Vec<PathBuf> {
+    let assets = env::var_os("KUBEBUILDER_ASSETS").filter(|dir| !dir.is_empty());
+    let mut dirs = Vec::from_iter(assets.and_then(|dir| std::path::absolute(dir).ok()));
+    dirs.extend(env::split_paths(&env::var_os("PATH").unwrap_or_default()));
+    // `sudo -E` keeps a user's PATH, which often lacks these.
+    dirs.extend(["/usr/sbin", "/sbin"].map(PathBuf::from));
+    dirs
+}
+
+impl Tool {
+    fn is_in(&self, dirs: &[PathBuf]) -> bool {
+        dirs.iter()
+            .any(|dir| is_executable(&dir.join(self.program)))
+    }
+}

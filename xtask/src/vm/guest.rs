@@ -1,0 +1,199 @@
+//! One boot: this machine's files under another kernel, with no network device.
+
+use std::ffi::OsStr;
+use std::fs;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{PermissionsExt, symlink};
+use std::path::Path;
+use std::process::{Command, Stdio};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use toolchain::process::capture;
+
+use super::Options;
+use super::kernel::{Kernel, Series};
+use super::qemu::Qemu;
+use crate::announce;
+use crate::tally::Tally;
+
+const INIT: &str = include_str!("init.sh");
+/// The exit status of `timeout` when time ran out.
+const TIMED_OUT: i32 = 124;
+
+/// Commands for a guest, as a shell script. All of them run, even if one fails.
+#[derive(Default)]
+pub struct Job {
+    script: Vec<u8>,
+}
+
+impl Job {
+    pub fn export(&mut self, name: &str, value: &OsStr) {
+        self.script.extend(format!("export {name}=").bytes());
+        self.push_word(value);
+        self.script.push(b'\n');
+    }
+
+    pub fn add(&mut self, dir: &Path, command: &[impl AsRef<OsStr>]) {
+        self.script.extend(b"cd ");
+        self.push_word(dir.as_os_str());
+        self.script.extend(b"&& ");
+        for word in command {
+            self.push_word(word.as_ref());
+        }
+        self.script.extend(b"|| failed=1\n");
+    }
+
+    fn push_word(&mut self, word: &OsStr) {
+        let parts: Vec<_> = word.as_bytes().split(|&byte| byte == b'\'').collect();
+        self.script.push(b'\'');
+        self.script.extend(parts.join(&b"'\\''"[..]));
+        self.script.extend(b"' ");
+    }
+
+    fn text(&self) -> Vec<u8> {
+        [b"failed=0\n", &self.script[..], b"exit $failed\n"].concat()
+    }
+}
+
+pub struct Guest {
+    qemu: Qemu,
+    kernel: Kernel,
+    series: Series,
+    accelerator: String,
+    timeout: Duration,
+}
+
+impl Guest {
+    pub fn prepare(options: &Options) -> Result<Self> {
+        ensure!(
+            cfg!(target_arch = "x86_64"),
+            "a guest runs this machine's programs on an x86_64 kernel, so it needs an x86_64 host"
+        );
+        Ok(Self {
+            kernel: Kernel::fetch(options.series)?,
+            qemu: Qemu::fetch()?,
+            series: options.series,
+            accelerator: options.accelerator.clone(),
+            timeout: options.timeout,
+        })
+    }
+
+    /// Runs `job` as root, and tells whether all of its commands succeeded.
+    pub fn run(&self, job: &Job, tally: &mut Tally) -> Result<bool> {
+        let scratch = tempfile::tempdir()?;
+        let scratch = scratch.path();
+        self.write_initramfs(scratch, job)?;
+
+        announce(&format!("Booting Linux {}", self.series));
+        let seconds = self.timeout.as_secs();
+        let status = tally.watch(
+            self.qemu
+                .command(seconds)?
+                .current_dir(scratch)
+                .stdin(Stdio::null())
+                .args([
+                    "-nodefaults",
+                    "-no-reboot",
+                    "-display",
+                    "none",
+                    "-nic",
+                    "none",
+                ])
+                .args(["-accel", &self.accelerator, "-smp", "2", "-m", "3G"])
+                // Programs may use any x86-64-v2 instruction. AVX is slow to emulate.
+                .args(["-cpu", "Nehalem,+rdrand"])
+                .arg("-kernel")
+                .arg(self.kernel.image())
+                .args(["-initrd", "initramfs"])
+                .args(["-append", "console=ttyS0 quiet panic=-1 mitigations=off"])
+                .arg("-virtfs")
+                .arg("local,path=/,mount_tag=host,readonly=on,security_model=none,multidevs=remap")
+                // init.sh knows these as ttyS0, ttyS1 and ttyS2.
+                .args(["-serial", "file:console", "-serial", "stdio"])
+                .args(["-serial", "file:status"]),
+        )?;
+
+        let read = |name| {
+            let bytes = fs::read(scratch.join(name)).unwrap_or_default();
+            String::from_utf8_lossy(&bytes).trim().to_owned()
+        };
+        match read("status").parse::<u8>() {
+            Ok(code) => Ok(code == 0),
+            Err(_) if status.code() == Some(TIMED_OUT) => {
+                bail!(
+                    "the guest was stopped after {seconds} s\n{}",
+                    read("console")
+                )
+            }
+            Err(_) => bail!("the guest died ({status})\n{}", read("console")),
+        }
+    }
+
+    fn write_initramfs(&self, scratch: &Path, job: &Job) -> Result<()> {
+        let tree = scratch.join("tree");
+        fs::create_dir_all(tree.join("boot-modules"))?;
+        for module in fs::read_dir(self.kernel.boot_modules())? {
+            let module = module?;
+            fs::copy(
+                module.path(),
+                tree.join("boot-modules").join(module.file_name()),
+            )?;
+        }
+        fs::copy(self.kernel.busybox(), tree.join("busybox"))?;
+        symlink(self.kernel.modules(), tree.join("modules"))?;
+        fs::write(tree.join("job"), job.text())?;
+        fs::write(tree.join("init"), INIT)?;
+        fs::set_permissions(tree.join("init"), fs::Permissions::from_mode(0o755))?;
+
+        let pack = "./busybox find . | ./busybox cpio -o -H newc >../initramfs";
+        capture(
+            Command::new(self.kernel.busybox())
+                .args(["sh", "-c", pack])
+                .current_dir(tree),
+        )
+        .map(drop)
+        .context("cannot pack the guest's initramfs")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn run(job: &Job) -> (bool, String) {
+        let script = job.text();
+        let mut shell = Command::new("sh");
+        let output = shell
+            .arg("-c")
+            .arg(OsStr::from_bytes(&script))
+            .output()
+            .unwrap();
+        (
+            output.status.success(),
+            String::from_utf8(output.stdout).unwrap(),
+        )
+    }
+
+    #[test]
+    fn arguments_reach_the_command_as_typed() {
+        let mut job = Job::default();
+        job.add(
+            Path::new("/"),
+            &["printf", "[%s]", "it's $HOME; `id` \\", "", "a\nb"],
+        );
+        assert_eq!(
+            run(&job),
+            (true, "[it's $HOME; `id` \\][][a\nb]".to_owned())
+        );
+    }
+
+    #[test]
+    fn a_failure_is_remembered_and_stops_nothing() {
+        let mut job = Job::default();
+        job.export("WORD", OsStr::new("still here"));
+        job.add(Path::new("/"), &["false"]);
+        job.add(Path::new("/"), &["printenv", "WORD"]);
+        assert_eq!(run(&job), (false, "still here\n".to_owned()));
+    }
+}

@@ -1,0 +1,123 @@
+//! Other kernels, in QEMU guests.
+
+mod guest;
+mod kernel;
+mod qemu;
+
+use std::env;
+use std::ffi::OsStr;
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+
+use self::guest::{Guest, Job};
+use self::kernel::Series;
+use crate::tally::Tally;
+use crate::workspace::Workspace;
+use crate::{announce, tools};
+
+#[derive(Debug, PartialEq)]
+struct Options {
+    series: Series,
+    accelerator: String,
+    timeout: Duration,
+    command: Vec<String>,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            series: Series::OLDEST,
+            // Emulation works everywhere. Inside another guest, KVM often does not.
+            accelerator: "tcg".to_owned(),
+            timeout: Duration::from_secs(1800),
+            command: Vec::new(),
+        }
+    }
+}
+
+impl Options {
+    fn parse(args: &[String]) -> Result<Self> {
+        let mut options = Self::default();
+        let mut args = args.iter();
+        while let Some(flag) = args.next() {
+            let mut value = || args.next().with_context(|| format!("{flag} needs a value"));
+            match flag.as_str() {
+                "--kernel" => options.series = value()?.parse()?,
+                "--accel" => options.accelerator.clone_from(value()?),
+                "--timeout" => {
+                    let seconds = value()?.parse().context("--timeout takes seconds")?;
+                    options.timeout = Duration::from_secs(seconds);
+                }
+                "--" => options.command = args.by_ref().cloned().collect(),
+                _ => bail!("`cargo xtask vm` has no option {flag:?}: a command goes after `--`"),
+            }
+        }
+        Ok(options)
+    }
+}
+
+pub fn run(workspace: &Workspace, args: &[String]) -> Result<()> {
+    let options = Options::parse(args)?;
+    let guest = Guest::prepare(&options)?;
+    let path = tools::provide(&[tools::NETWORK, tools::CLUSTER, tools::GUEST])?;
+    let mut job = job(workspace, &path);
+    let mut tally = Tally::default();
+
+    if !options.command.is_empty() {
+        job.add(&env::current_dir()?, &options.command);
+        let succeeded = guest.run(&job, &mut tally)?;
+        ensure!(succeeded, "the command failed in the guest");
+        return Ok(());
+    }
+
+    // The agent's own tests load the programs into whichever kernel is running.
+    for binary in workspace.build_tests()? {
+        if binary.package_dir.ends_with("proxy-userspace") {
+            announce(&format!("Selected the tests of {}", binary.name));
+            job.add(&binary.package_dir, &[&binary.path]);
+        }
+    }
+    let succeeded = guest.run(&job, &mut tally)?;
+    tally.note_outcome(succeeded);
+    tally.finish()
+}
+
+fn job(workspace: &Workspace, path: &OsStr) -> Job {
+    let chosen_agent = env::var_os("EBPF_PROXY_BIN");
+    let agent = chosen_agent.map_or_else(|| workspace.agent(), Into::into);
+    let mut job = Job::default();
+    job.export("PATH", path);
+    job.export("EBPF_PROXY_BIN", Path::new(&agent).as_os_str());
+    job
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn parse(line: &str) -> Result<Options> {
+        Options::parse(&Vec::from_iter(line.split(' ').map(str::to_owned)))
+    }
+
+    #[test]
+    fn flags_after_the_dashes_belong_to_the_command() {
+        let options = parse("--kernel 6.12 -- ls --kernel -- x").unwrap();
+        assert_eq!(options.series.to_string(), "6.12");
+        assert_eq!(options.command, ["ls", "--kernel", "--", "x"]);
+    }
+
+    #[test]
+    fn a_wrong_option_names_the_cause() {
+        for (line, cause) in [
+            ("--kernel 5.4", "6.1 or 6.12"),
+            ("--kernel", "needs a value"),
+            ("--timeout soon", "takes seconds"),
+            ("uname", "after `--`"),
+        ] {
+            let error = parse(line).unwrap_err().to_string();
+            assert!(error.contains(cause), "{line}: {error}");
+        }
+    }
+}

@@ -1,0 +1,104 @@
+//! The checkout, and Cargo runs in it.
+
+use std::env;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, ensure};
+use serde_json::Value;
+use toolchain::{KernelPrograms, process};
+
+use crate::announce;
+
+pub struct Workspace {
+    pub root: PathBuf,
+    pub target_dir: PathBuf,
+}
+
+/// A compiled test harness.
+pub struct TestBinary {
+    pub package_dir: PathBuf,
+    /// The target's name, as `cargo test --test` takes it.
+    pub name: String,
+    pub path: PathBuf,
+}
+
+impl Workspace {
+    pub fn locate() -> Result<Self> {
+        let root = Path::new(env!("CARGO_MANIFEST_DIR")).parent();
+        // This program is TARGET_DIR/PROFILE/xtask, wherever Cargo was told to build.
+        let program = env::current_exe()?;
+        let target_dir = program.ancestors().nth(2);
+        Ok(Self {
+            root: root.context("xtask is not in a workspace")?.to_owned(),
+            target_dir: target_dir.context("xtask is not in target/")?.to_owned(),
+        })
+    }
+
+    pub fn release_binary(&self, name: &str) -> PathBuf {
+        self.target_dir.join("release").join(name)
+    }
+
+    pub fn agent(&self) -> PathBuf {
+        self.release_binary("ebpf-proxy")
+    }
+
+    pub fn kernel_programs(&self) -> Result<KernelPrograms> {
+        KernelPrograms::prepare(&self.root, &self.target_dir, announce)
+    }
+
+    pub fn cargo(&self, subcommand: &str) -> Command {
+        let mut command = process::cargo();
+        command.current_dir(&self.root).arg(subcommand);
+        command
+    }
+
+    /// Every task uses the release profile and selects targets, never packages.
+    /// Dependencies then keep the same features, and are compiled once.
+    pub fn cargo_release(&self, subcommand: &str) -> Command {
+        let mut command = self.cargo(subcommand);
+        command.args(["--release", "--locked"]);
+        command
+    }
+
+    pub fn build_binaries(&self, names: &[&str]) -> Result<()> {
+        // The build script would do this too, but Cargo hides its progress.
+        self.kernel_programs()?;
+        announce(&format!("Building {}", names.join(" and ")));
+        let targets = names.iter().flat_map(|name| ["--bin", name]);
+        process::run(self.cargo_release("build").args(targets))
+    }
+
+    /// Builds every program and every test.
+    pub fn build_tests(&self) -> Result<Vec<TestBinary>> {
+        self.kernel_programs()?;
+        announce("Building the agent and the tests");
+        let output = self
+            .cargo_release("build")
+            .args(["--bins", "--tests"])
+            .arg("--message-format=json-render-diagnostics")
+            .stderr(Stdio::inherit())
+            .output()
+            .context("cannot run cargo")?;
+        ensure!(output.status.success(), "the tests did not compile");
+        let mut binaries: Vec<_> = String::from_utf8_lossy(&output.stdout)
+            .lines()
+            .filter_map(test_binary)
+            .collect();
+        binaries.sort_by(|a, b| a.path.cmp(&b.path));
+        Ok(binaries)
+    }
+}
+
+fn test_binary(cargo_message: &str) -> Option<TestBinary> {
+    let message: Value = serde_json::from_str(cargo_message).ok()?;
+    let is_test = message["profile"]["test"] == true || message["target"]["kind"][0] == "test";
+    let binary = TestBinary {
+        package_dir: Path::new(message["manifest_path"].as_str()?)
+            .parent()?
+            .to_owned(),
+        name: message["target"]["name"].as_str()?.to_owned(),
+        path: message["executable"].as_str()?.into(),
+    };
+    is_test.then_some(binary)
+}
