@@ -1,0 +1,158 @@
+//! A server that says who it is, and whom it heard from.
+//!
+//! Over TCP and UDP alike, it answers each line with `NAME SOURCE LINE`.
+
+use std::io::{self, BufRead, BufReader, PipeReader, PipeWriter, Write};
+use std::net::{SocketAddr, TcpListener, TcpStream, UdpSocket};
+use std::ops::Deref;
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::thread::{self, JoinHandle};
+
+use anyhow::{Context, Result};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+
+use crate::{Endpoint, Host, Targets};
+
+/// The port that [`Node::backend`](crate::Node::backend) listens on.
+pub const BACKEND_PORT: u16 = 8080;
+
+/// A running server, which reads as its [`Host`], so it can be a client too. Dropping it stops the
+/// listeners, and leaves open connections alone.
+pub struct Backend {
+    host: Host,
+    name: String,
+    port: u16,
+    datagrams: Arc<AtomicUsize>,
+    running: Option<(PipeWriter, JoinHandle<()>)>,
+}
+
+impl Host {
+    /// Starts a backend on `port` of this host's two addresses.
+    pub fn serve(&self, name: &str, port: u16) -> Result<Backend> {
+        let datagrams = Arc::new(AtomicUsize::new(0));
+        let (stop_signal, stop) = io::pipe()?;
+        let thread = self.enter(|| {
+            let server = Server {
+                name: name.into(),
+                sockets: (self.ips().both().into_iter())
+                    .map(|ip| listen((ip, port).into()))
+                    .collect::<io::Result<_>>()
+                    .with_context(|| format!("listening on port {port} of {self}"))?,
+                datagrams: datagrams.clone(),
+            };
+            Ok(thread::spawn(move || server.run(&stop_signal)))
+        })?;
+        Ok(Backend {
+            host: self.clone(),
+            name: name.into(),
+            port,
+            datagrams,
+            running: Some((stop, thread)),
+        })
+    }
+}
+
+impl Backend {
+    /// The name in its answers.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    pub fn port(&self) -> u16 {
+        self.port
+    }
+
+    /// A ready endpoint that leads here.
+    pub fn endpoint(&self) -> Endpoint {
+        Endpoint::at(&self.host, self.port)
+    }
+
+    /// Its own addresses, with no Service in between.
+    pub fn direct(&self) -> Targets {
+        Targets::new(self.ips().both(), self.port)
+    }
+
+    /// How many UDP datagrams it has received.
+    pub fn datagrams(&self) -> usize {
+        self.datagrams.load(Ordering::SeqCst)
+    }
+}
+
+impl Deref for Backend {
+    type Target = Host;
+
+    fn deref(&self) -> &Host {
+        &self.host
+    }
+}
+
+impl Drop for Backend {
+    fn drop(&mut self) {
+        if let Some((stop, thread)) = self.running.take() {
+            drop(stop);
+            let _ = thread.join();
+        }
+    }
+}
+
+fn listen(address: SocketAddr) -> io::Result<(TcpListener, UdpSocket)> {
+    let (tcp, udp) = (TcpListener::bind(address)?, UdpSocket::bind(address)?);
+    socket2::SockRef::from(&tcp).listen(4096)?;
+    tcp.set_nonblocking(true)?;
+    udp.set_nonblocking(true)?;
+    Ok((tcp, udp))
+}
+
+struct Server {
+    name: String,
+    sockets: Vec<(TcpListener, UdpSocket)>,
+    datagrams: Arc<AtomicUsize>,
+}
+
+impl Server {
+    /// Serves until the other end of `stop_signal` closes.
+    fn run(&self, stop_signal: &PipeReader) {
+        let sockets = self
+            .sockets
+            .iter()
+            .flat_map(|(tcp, udp)| [tcp.as_fd(), udp.as_fd()]);
+        let mut watched: Vec<_> = std::iter::once(stop_signal.as_fd())
+            .chain(sockets)
+            .map(|fd| PollFd::new(fd, PollFlags::POLLIN))
+            .collect();
+        let mut buffer = vec![0; 1 << 16];
+        while watched[0].any() != Some(true) {
+            for (tcp, udp) in &self.sockets {
+                // An error here is one client's loss, which that client reports.
+                if let Ok((stream, source)) = tcp.accept() {
+                    let heading = self.heading(source);
+                    thread::spawn(move || converse(&stream, &heading));
+                }
+                if let Ok((length, source)) = udp.recv_from(&mut buffer) {
+                    self.datagrams.fetch_add(1, Ordering::SeqCst);
+                    let _ =
+                        udp.send_to(&[&self.heading(source), &buffer[..length]].concat(), source);
+                }
+            }
+            let _ = poll(&mut watched, PollTimeout::NONE);
+        }
+    }
+
+    fn heading(&self, source: SocketAddr) -> Vec<u8> {
+        format!("{} {source} ", self.name).into_bytes()
+    }
+}
+
+fn converse(mut stream: &TcpStream, heading: &[u8]) -> io::Result<()> {
+    stream.set_nodelay(true)?;
+    let mut lines = BufReader::new(stream);
+    loop {
+        let mut answer = heading.to_vec();
+        if lines.read_until(b'\n', &mut answer)? == 0 {
+            return Ok(());
+        }
+        stream.write_all(&answer)?;
+    }
+}

@@ -1,0 +1,245 @@
+//! A Kubernetes node: its pods and its proxy.
+
+use std::ops::Deref;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use anyhow::{Context, Result, ensure};
+use serde_json::{Value, json};
+
+use crate::addresses::{self, Sequence};
+use crate::cluster::Site;
+use crate::process::read_log;
+use crate::{BACKEND_PORT, Backend, Cni, Host, Launch, Process, Proxy};
+use crate::{cgroup, cni, lock, proxy, witness};
+
+/// Like a hardened node, this drops whatever conntrack can't place in a connection. A proxy that
+/// shows netfilter only one direction of a flow fails here.
+const FIREWALL: &str = "table inet firewall {
+    chain input { type filter hook input priority filter; ct state invalid counter drop; }
+    chain forward { type filter hook forward priority filter; ct state invalid counter drop; }
+    chain output { type filter hook output priority filter; ct state invalid counter drop; }
+}\n";
+
+/// As a [`Host`], a node stands for its own processes, such as the kubelet.
+pub struct Node {
+    host: Host,
+    index: u8,
+    zone: String,
+    site: Arc<Site>,
+    cgroup_root: PathBuf,
+    pods_cgroup: PathBuf,
+    pin_dir: PathBuf,
+    pod_numbers: Sequence,
+    host_ports: Sequence,
+    launch: Mutex<Launch>,
+    proxy: Mutex<Option<Process>>,
+}
+
+impl Deref for Node {
+    type Target = Host;
+
+    fn deref(&self) -> &Host {
+        &self.host
+    }
+}
+
+impl Node {
+    pub(crate) fn create(site: &Arc<Site>, index: u8, nodes: u8, zone: &str) -> Result<Self> {
+        let name = format!("node-{index}");
+        let cgroup_root = cgroup::child(&site.cgroup, &name)?;
+        let system = cgroup::child(&cgroup_root, "system")?;
+        let host = Host::create(&name, addresses::node(index), Some(&name), &system)?;
+        host.sysctl(&[("ipv4/ip_forward", "1"), ("ipv6/conf/all/forwarding", "1")])?;
+        site.plug_in(&host, &name)?;
+        site.cni.set_up_node(&host, index, nodes)?;
+        host.nft(FIREWALL)?;
+        Ok(Self {
+            host,
+            index,
+            zone: zone.into(),
+            site: site.clone(),
+            pods_cgroup: cgroup::child(&cgroup_root, "pods")?,
+            cgroup_root,
+            pin_dir: site.pins.join(name),
+            pod_numbers: Sequence::new(2, 65000),
+            host_ports: Sequence::new(20000, 29999),
+            launch: Mutex::new(Proxy::None.into()),
+            proxy: Mutex::default(),
+        })
+    }
+
+    pub fn zone(&self) -> &str {
+        &self.zone
+    }
+
+    pub fn pod_cidrs(&self) -> [String; 2] {
+        addresses::pod_cidrs(self.index)
+    }
+
+    /// The Node object, as a kubelet would register it.
+    pub fn object(&self) -> Value {
+        let addresses = self.ips().both();
+        json!({
+            "apiVersion": "v1",
+            "kind": "Node",
+            "metadata": {"name": self.name(), "labels": {
+                "kubernetes.io/hostname": self.name(),
+                "topology.kubernetes.io/zone": self.zone,
+            }},
+            "spec": {"podCIDR": self.pod_cidrs()[0], "podCIDRs": self.pod_cidrs()},
+            "status": {"addresses": addresses.map(|ip| json!({"type": "InternalIP", "address": ip}))},
+        })
+    }
+
+    /// A new pod. Once the cluster has settled for the first time, this also waits until the
+    /// node's proxy, if it is running, serves the pod.
+    pub fn pod(&self, name: &str) -> Result<Host> {
+        self.served(self.pod_nowait(name)?)
+    }
+
+    /// A new pod whose veth the proxy may not have noticed yet.
+    pub fn pod_nowait(&self, name: &str) -> Result<Host> {
+        self.add_pod(name, &self.pods_cgroup)
+    }
+
+    /// A pod whose sockets no cgroup hook sees, as under gVisor or Kata.
+    pub fn unhooked_pod(&self, name: &str) -> Result<Host> {
+        self.served(self.add_pod(name, &self.site.unhooked_cgroup)?)
+    }
+
+    /// A pod that shares the node's network.
+    pub fn host_network_pod(&self, name: &str) -> Host {
+        self.alias(name, &self.pods_cgroup)
+    }
+
+    /// A new pod that answers on [`BACKEND_PORT`].
+    pub fn backend(&self, name: &str) -> Result<Backend> {
+        self.pod(name)?.serve(name, BACKEND_PORT)
+    }
+
+    /// A host-network pod that answers on a port of its own.
+    pub fn host_network_backend(&self, name: &str) -> Result<Backend> {
+        self.host_network_pod(name).serve(name, self.free_port())
+    }
+
+    /// A port of the node that no other caller gets.
+    pub fn free_port(&self) -> u16 {
+        self.host_ports.next()
+    }
+
+    /// The name of the node's end of a pod's veth.
+    pub fn veth_of(&self, pod: &Host) -> String {
+        format!("veth{}", pod.ips().v4.to_bits() & 0xffff)
+    }
+
+    fn add_pod(&self, name: &str, cgroup: &Path) -> Result<Host> {
+        let ips = addresses::pod(self.index, self.pod_numbers.next());
+        let pod = Host::create(name, ips, Some(self.name()), cgroup)?;
+        self.site
+            .cni
+            .add_pod(self, self.index, &pod, &self.veth_of(&pod))?;
+        Ok(pod)
+    }
+
+    fn served(&self, pod: Host) -> Result<Host> {
+        pod.wait_for_link(self.ips())?;
+        if let Some(targets) = self.site.witness_targets.get() {
+            witness::wait_until_served(self, &pod, targets)
+                .context("the proxy does not serve a new pod")?;
+        }
+        Ok(pod)
+    }
+
+    /// Cuts the node off in silence, as a power cut looks to the others. Its link stays up.
+    pub fn unplug(&self) -> Result<()> {
+        let command = format!("link set {} nomaster", self.name());
+        self.site.fabric.ip(&command).map(drop)
+    }
+
+    pub fn plug_in(&self) -> Result<()> {
+        let command = format!("link set {} master switch", self.name());
+        self.site.fabric.ip(&command).map(drop)
+    }
+
+    /// Removes every nftables and iptables rule but the lab's own, as a firewall reload does.
+    pub fn flush_rules(&self) -> Result<()> {
+        let cni = match self.site.cni {
+            Cni::Vxlan => cni::masquerade_rules(self.index),
+            _ => String::new(),
+        };
+        self.nft(&format!("flush ruleset\n{FIREWALL}{cni}"))
+            .map(drop)
+    }
+
+    /// The cgroup above all of the node's processes and pods: the agent's `--cgroup-root`.
+    pub fn cgroup_root(&self) -> &Path {
+        &self.cgroup_root
+    }
+
+    /// The agent's `--pin-dir`.
+    pub fn pin_dir(&self) -> &Path {
+        &self.pin_dir
+    }
+
+    pub(crate) fn source_flag(&self) -> &str {
+        &self.site.source_flag
+    }
+
+    /// Starts a proxy without waiting for it. [`Cluster::settle`](crate::Cluster::settle) waits.
+    pub fn start_proxy(&self, launch: impl Into<Launch>) -> Result<()> {
+        let launch = launch.into();
+        let mut proxy = self.proxy();
+        ensure!(proxy.is_none(), "{} already runs a proxy", self.name());
+        if let Some(mut command) = launch.command(self)? {
+            *proxy = Some(self.spawn(&mut command, &self.proxy_log_path())?);
+        }
+        *lock(&self.launch) = launch;
+        Ok(())
+    }
+
+    /// How the proxy was last started.
+    pub fn launch(&self) -> Launch {
+        lock(&self.launch).clone()
+    }
+
+    /// Sends the proxy SIGTERM and waits for it to exit.
+    pub fn stop_proxy(&self) -> Result<()> {
+        let proxy = self.proxy().take();
+        proxy.map(Process::stop).transpose().map(drop)
+    }
+
+    /// Sends the proxy SIGKILL.
+    pub fn kill_proxy(&self) {
+        *self.proxy() = None;
+    }
+
+    /// Kills the proxy, if it is running, and starts it as it was last started.
+    pub fn restart_proxy(&self) -> Result<()> {
+        self.kill_proxy();
+        self.start_proxy(self.launch())
+    }
+
+    /// The running proxy, to pause it or read its id.
+    pub fn proxy(&self) -> MutexGuard<'_, Option<Process>> {
+        lock(&self.proxy)
+    }
+
+    /// All that this node's proxies have logged, across restarts.
+    pub fn proxy_log(&self) -> String {
+        read_log(&self.proxy_log_path())
+    }
+
+    pub(crate) fn proxy_log_path(&self) -> PathBuf {
+        self.site.logs.join(format!("{}.log", self.name()))
+    }
+
+    /// `ebpf-proxy`, confined to this node. Add a subcommand, and give it to [`Host::run`].
+    pub fn cli(&self) -> Result<Command> {
+        let mut command = Command::new(proxy::our_binary()?);
+        command.arg("--pin-dir").arg(&self.pin_dir);
+        command.arg("--cgroup-root").arg(&self.cgroup_root);
+        Ok(command)
+    }
+}

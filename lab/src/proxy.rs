@@ -1,0 +1,143 @@
+//! The proxy under test, and its command line.
+
+use std::env;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Result, ensure};
+
+use crate::addresses::CLUSTER_CIDRS;
+use crate::{Node, program};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Proxy {
+    Ours(SocketLb),
+    /// The real kube-proxy in nftables mode.
+    Nftables,
+    /// The real kube-proxy in iptables mode.
+    Iptables,
+    None,
+}
+
+/// The value of `--socket-lb`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum SocketLb {
+    All,
+    Host,
+    Off,
+}
+
+impl SocketLb {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::All => "all",
+            Self::Host => "host",
+            Self::Off => "off",
+        }
+    }
+}
+
+impl Proxy {
+    pub fn name(self) -> String {
+        match self {
+            Self::Ours(mode) => format!("socket_lb_{}", mode.name()),
+            Self::Nftables => "kube_proxy_nftables".into(),
+            Self::Iptables => "kube_proxy_iptables".into(),
+            Self::None => "no_proxy".into(),
+        }
+    }
+
+    pub fn is_ours(self) -> bool {
+        matches!(self, Self::Ours(_))
+    }
+
+    /// This proxy with extra flags, each written as `--name` or `--name=value`.
+    pub fn with_flags(self, flags: &[&str]) -> Launch {
+        Launch {
+            proxy: self,
+            flags: flags.iter().map(ToString::to_string).collect(),
+            binary: None,
+        }
+    }
+}
+
+/// How a node runs its proxy.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Launch {
+    pub proxy: Proxy,
+    /// A `--name=value` here replaces the lab's own value for that flag, except for the flags that
+    /// keep a proxy off the machine: `--cgroup-root`, `--pin-dir`, `--conntrack-max-per-core` and
+    /// `--oom-score-adj`.
+    pub flags: Vec<String>,
+    /// Another build to run in place of the usual one.
+    pub binary: Option<PathBuf>,
+}
+
+impl From<Proxy> for Launch {
+    fn from(proxy: Proxy) -> Self {
+        proxy.with_flags(&[])
+    }
+}
+
+impl Launch {
+    /// The command that runs the proxy on `node`, if there is a proxy.
+    pub fn command(&self, node: &Node) -> Result<Option<Command>> {
+        let mut confining = vec![
+            "--conntrack-max-per-core=0".to_owned(),
+            "--oom-score-adj=0".to_owned(),
+        ];
+        let mut defaults = vec![
+            node.source_flag().to_owned(),
+            format!("--hostname-override={}", node.name()),
+            format!("--cluster-cidr={}", CLUSTER_CIDRS.join(",")),
+        ];
+        let kube_proxy_flags = |mode| {
+            [
+                format!("--proxy-mode={mode}"),
+                "--iptables-min-sync-period=100ms".into(),
+            ]
+        };
+        match self.proxy {
+            Proxy::None => return Ok(None),
+            Proxy::Nftables => defaults.extend(kube_proxy_flags("nftables")),
+            Proxy::Iptables => defaults.extend(kube_proxy_flags("iptables")),
+            Proxy::Ours(mode) => {
+                defaults.push(format!("--socket-lb={}", mode.name()));
+                confining.push(format!("--cgroup-root={}", node.cgroup_root().display()));
+                confining.push(format!("--pin-dir={}", node.pin_dir().display()));
+            }
+        }
+        if let Some(flag) = confining.iter().find(|flag| self.sets(flag)) {
+            anyhow::bail!("the lab always passes {flag}, which keeps the proxy off the machine");
+        }
+        defaults.retain(|flag| !self.sets(flag));
+
+        let mut command = match &self.binary {
+            Some(binary) => Command::new(binary),
+            None if self.proxy.is_ours() => Command::new(our_binary()?),
+            None => program("kube-proxy")?,
+        };
+        command.args(confining).args(defaults).args(&self.flags);
+        Ok(Some(command))
+    }
+
+    fn sets(&self, flag: &str) -> bool {
+        let name = flag.split('=').next();
+        self.flags.iter().any(|own| own.split('=').next() == name)
+    }
+}
+
+/// `$EBPF_PROXY_BIN`, or else the workspace's release build. Cargo starts tests in their crate's
+/// folder, so a relative path is taken from the workspace's.
+pub(crate) fn our_binary() -> Result<PathBuf> {
+    let chosen = env::var_os("EBPF_PROXY_BIN").unwrap_or("target/release/ebpf-proxy".into());
+    let path = Path::new(env!("CARGO_MANIFEST_DIR"))
+        .with_file_name("")
+        .join(chosen);
+    ensure!(
+        path.is_file(),
+        "{} does not exist: run `cargo xtask build`, or set EBPF_PROXY_BIN",
+        path.display()
+    );
+    Ok(path)
+}

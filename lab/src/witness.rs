@@ -1,0 +1,127 @@
+//! Tells when the proxies have caught up, the same way for every kind of proxy.
+//!
+//! A watch delivers changes in order. So a proxy that serves a fresh edit of the witness Service
+//! and its slices has seen every earlier change. It may still be writing the ones that it took in
+//! the same batch, so a second edit has to be served too.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Condvar, Mutex, PoisonError};
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+
+use crate::service::Published;
+use crate::{BACKEND_PORT, Backend, Cluster, Host, Node, Outcome, Policy, Spec, Targets};
+use crate::{eventually, in_parallel, lock, udp};
+
+/// The port that never changes, on which new pods see that they are served.
+const STEADY_PORT: u16 = 1;
+
+/// Callers that wait at the same time share their edits.
+#[derive(Default)]
+pub(crate) struct Witness {
+    begun: AtomicU64,
+    progress: Mutex<Progress>,
+    round_ended: Condvar,
+    stage: Mutex<Option<Stage>>,
+}
+
+#[derive(Default)]
+struct Progress {
+    served: u64,
+    in_a_round: bool,
+}
+
+/// Each node has a client and a backend of its own, so it is judged without the others.
+struct Stage {
+    spec: Spec,
+    published: Published,
+    pods: Vec<(Host, Backend)>,
+}
+
+impl Witness {
+    pub(crate) fn settle(&self, cluster: &Cluster) -> Result<()> {
+        let wanted = self.begun.load(Ordering::SeqCst) + 2;
+        loop {
+            let mut progress = self
+                .round_ended
+                .wait_while(lock(&self.progress), |now| {
+                    now.in_a_round && now.served < wanted
+                })
+                .unwrap_or_else(PoisonError::into_inner);
+            if progress.served >= wanted {
+                return Ok(());
+            }
+            progress.in_a_round = true;
+            drop(progress);
+
+            let round = self.begun.fetch_add(1, Ordering::SeqCst) + 1;
+            let outcome = self.play(cluster, round);
+
+            let mut progress = lock(&self.progress);
+            progress.in_a_round = false;
+            self.round_ended.notify_all();
+            outcome?;
+            progress.served = round;
+        }
+    }
+
+    fn play(&self, cluster: &Cluster, round: u64) -> Result<()> {
+        let mut stage = lock(&self.stage);
+        let stage = match &mut *stage {
+            Some(stage) => stage,
+            empty => empty.insert(Stage::build(cluster)?),
+        };
+        // Slices name their ports, so a new port needs the edits of both kinds of object.
+        let port = STEADY_PORT + 1 + (round % 9999) as u16;
+        stage.spec.ports([udp(STEADY_PORT), udp(port)]);
+        stage.published.update(cluster, &mut stage.spec)?;
+
+        let targets = stage.spec.cluster_ip(port);
+        for (node, (client, _)) in cluster.nodes().iter().zip(&stage.pods) {
+            wait_until_served(node, client, &targets)?;
+        }
+        let steady = || stage.spec.cluster_ip(STEADY_PORT);
+        cluster.site.witness_targets.get_or_init(steady);
+        Ok(())
+    }
+}
+
+impl Stage {
+    fn build(cluster: &Cluster) -> Result<Self> {
+        let pods = in_parallel(cluster.nodes(), |node| {
+            let backend = node.pod("witness")?.serve("witness", BACKEND_PORT)?;
+            Ok((node.pod("witness-client")?, backend))
+        })?;
+        let mut spec = cluster.spec("witness");
+        spec.named("witness")
+            .internal_policy(Policy::Local)
+            .backends(pods.iter().map(|(_, backend)| backend));
+        Ok(Self {
+            spec,
+            published: Published::default(),
+            pods,
+        })
+    }
+}
+
+/// Waits until `client` gets answers from `targets`, unless its node's proxy was stopped.
+pub(crate) fn wait_until_served(node: &Node, client: &Host, targets: &Targets) -> Result<()> {
+    for target in targets {
+        // Short at first, since a miss may be silent, and longer in case the machine is busy.
+        let mut timeout = Duration::from_millis(4);
+        eventually(|| {
+            match node.proxy().as_mut().map(|proxy| proxy.check_running()) {
+                None => return Ok(Ok(())),
+                Some(Ok(())) => {}
+                Some(exited) => return Ok(exited),
+            }
+            timeout = (timeout * 5 / 4).min(Duration::from_millis(250));
+            match client.probe(target, timeout)? {
+                Outcome::Answered(_) => Ok(Ok(())),
+                outcome => bail!("{client} to {target}: {outcome}"),
+            }
+        })??;
+    }
+    Ok(())
+}
