@@ -2,6 +2,7 @@
 
 mod compile;
 mod digest;
+mod dist;
 mod host;
 mod lab;
 mod tally;
@@ -24,6 +25,7 @@ Each task fetches what it lacks. Those marked * need root.
 
   build-ebpf       Build the kernel programs: target/proxy-ebpf.o
   build            Build the agent, programs embedded: target/release/ebpf-proxy
+  dist             Build a static binary and its OCI image: target/package/
   lint             Run rustfmt and Clippy, on the kernel programs too
   test [ARGS]    * Run every test. ARGS go to `cargo test`: a filter, --test NAME
   demo [ARGS]    * Show a ClusterIP at work, with no Kubernetes
@@ -61,6 +63,7 @@ fn run() -> Result<()> {
     match task.as_str() {
         "build-ebpf" => without_args(compile::kernel_programs),
         "build" => without_args(compile::agent),
+        "dist" => without_args(dist::run),
         "lint" => without_args(compile::lint),
         "test" => test::run(&workspace, args),
         "demo" => lab::run(&workspace, task, args, &[tools::NETWORK]),

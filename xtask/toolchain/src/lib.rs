@@ -12,6 +12,7 @@ mod rust_src;
 mod rustc;
 
 pub use programs::{KernelPrograms, SOURCES};
+pub use rustc::host_triple;
 
 /// Tells the person waiting that something slow or lasting is about to happen.
 pub type Announce = fn(&str);

@@ -42,6 +42,11 @@ impl Rustc {
     }
 }
 
+/// The target that this machine's own programs are built for.
+pub fn host_triple() -> Result<String> {
+    Ok(Rustc::detect()?.host)
+}
+
 /// The shared LLVM library that `program` loads, if it loads one.
 pub fn llvm_library_of(program: &Path) -> Option<PathBuf> {
     llvm_in_ldd_output(&capture(Command::new("ldd").arg(program)).ok()?)

@@ -1,0 +1,61 @@
+//! What is shipped: one static binary, and an image of it.
+
+mod image;
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, ensure};
+use toolchain::process;
+
+use crate::announce;
+use crate::digest::sha256;
+use crate::workspace::Workspace;
+
+const IMAGE_SIZE_LIMIT: u64 = 20_000_000;
+
+pub fn run(workspace: &Workspace) -> Result<()> {
+    let built = build_static(workspace)?;
+    let dir = workspace.target_dir.join("package");
+    fs::create_dir_all(&dir)?;
+    let binary = dir.join("ebpf-proxy");
+    fs::copy(built, &binary)?;
+
+    announce(&format!("Packing the image {}", image::NAME));
+    let archive = dir.join("ebpf-proxy-image.tar");
+    image::write(&binary, &workspace.root, &archive)?;
+    let size = archive.metadata()?.len();
+    ensure!(
+        size < IMAGE_SIZE_LIMIT,
+        "the image has grown to {size} bytes, past its limit of {IMAGE_SIZE_LIMIT}"
+    );
+
+    let mut checksums = String::new();
+    for file in [&binary, &archive] {
+        let name = file.strip_prefix(&dir)?.display();
+        checksums += &format!("{}  {name}\n", sha256(file)?);
+        report(file)?;
+    }
+    Ok(fs::write(dir.join("SHA256SUMS"), checksums)?)
+}
+
+fn build_static(workspace: &Workspace) -> Result<PathBuf> {
+    workspace.kernel_programs()?;
+    announce("Building a static ebpf-proxy");
+    // Naming the target keeps the flag from macros, which cannot be linked statically.
+    let target = toolchain::host_triple()?;
+    process::run(
+        workspace
+            .cargo("build")
+            .args(["--locked", "--profile", "dist", "--target", &target])
+            .args(["--package", "proxy-userspace", "--bin", "ebpf-proxy"])
+            .env("CARGO_ENCODED_RUSTFLAGS", "-Ctarget-feature=+crt-static"),
+    )?;
+    Ok(workspace.target_dir.join(target).join("dist/ebpf-proxy"))
+}
+
+fn report(file: &Path) -> Result<()> {
+    let megabytes = file.metadata()?.len() as f64 / 1e6;
+    announce(&format!("Built {} ({megabytes:.1} MB)", file.display()));
+    Ok(())
+}
