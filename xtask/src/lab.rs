@@ -11,8 +11,10 @@ use crate::workspace::Workspace;
 
 pub fn run(workspace: &Workspace, task: &str, args: &[String], needs: &[&[Tool]]) -> Result<()> {
     host::require_fit(task)?;
-    let (path, ()) =
-        tools::provide_during(needs, || workspace.build_binaries(&["ebpf-proxy", task]))?;
+    let (path, ()) = tools::overlap(
+        || tools::provide(needs),
+        || workspace.build_binaries(&["ebpf-proxy", task]),
+    )?;
 
     // Replacing this process leaves Ctrl-C, clean-up and the exit status to the lab.
     let error = Command::new(workspace.release_binary(task))

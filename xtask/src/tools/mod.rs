@@ -100,16 +100,16 @@ pub fn provide(needs: &[&[Tool]]) -> Result<OsString> {
     Ok(env::join_paths(dirs)?)
 }
 
-/// As [`provide`], while `work` keeps the processors busy.
-pub fn provide_during<T>(
-    needs: &[&[Tool]],
-    work: impl FnOnce() -> Result<T>,
-) -> Result<(OsString, T)> {
+/// Runs `fetch` while `compile` keeps the processors busy.
+pub fn overlap<F: Send, C>(
+    fetch: impl FnOnce() -> Result<F> + Send,
+    compile: impl FnOnce() -> Result<C>,
+) -> Result<(F, C)> {
     thread::scope(|scope| {
-        let fetching = scope.spawn(|| provide(needs));
-        let done = work();
-        let path = fetching.join().unwrap_or_else(|e| panic::resume_unwind(e));
-        Ok((path?, done?))
+        let fetching = scope.spawn(fetch);
+        let compiled = compile();
+        let fetched = fetching.join().unwrap_or_else(|e| panic::resume_unwind(e));
+        Ok((fetched?, compiled?))
     })
 }
 

@@ -1,4 +1,4 @@
-//! Programs at a fixed version: from conda-forge, or else from their makers.
+//! Programs at a fixed version: from a package, or else from their makers.
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
@@ -9,15 +9,22 @@ use anyhow::{Context, Result, ensure};
 use toolchain::process::capture;
 use toolchain::{cache, conda};
 
+use super::apt;
 use crate::digest::sha256;
 use crate::{announce, host};
 
 pub struct Release {
     name: &'static str,
     version: &'static str,
-    conda_packages: &'static [&'static str],
+    package: Package,
     /// The makers' files for a version and an architecture.
     downloads: fn(&str, &str) -> Vec<Download>,
+}
+
+enum Package {
+    Conda(&'static [&'static str]),
+    /// Only unpacked, at Debian's version. It must hold these programs.
+    Debian(&'static str, &'static [&'static str]),
 }
 
 struct Download {
@@ -37,7 +44,7 @@ enum Form {
 pub const KUBERNETES: Release = Release {
     name: "kubernetes",
     version: "1.34.3",
-    conda_packages: &["kubernetes-server", "kubernetes-client"],
+    package: Package::Conda(&["kubernetes-server", "kubernetes-client"]),
     downloads: |version, arch| {
         let folder = format!("https://dl.k8s.io/release/v{version}/bin/linux/{arch}");
         ["kube-apiserver", "kube-proxy", "kubectl"]
@@ -49,7 +56,7 @@ pub const KUBERNETES: Release = Release {
 pub const COREDNS: Release = Release {
     name: "coredns",
     version: "1.8.4",
-    conda_packages: &["coredns"],
+    package: Package::Conda(&["coredns"]),
     downloads: |version, arch| {
         let folder = format!("https://github.com/coredns/coredns/releases/download/v{version}");
         let url = format!("{folder}/coredns_{version}_linux_{arch}.tgz");
@@ -60,7 +67,7 @@ pub const COREDNS: Release = Release {
 pub const HELM: Release = Release {
     name: "helm",
     version: "4.2.0",
-    conda_packages: &["kubernetes-helm"],
+    package: Package::Conda(&["kubernetes-helm"]),
     downloads: |version, arch| {
         let url = format!("https://get.helm.sh/helm-v{version}-linux-{arch}.tar.gz");
         vec![Download::new(url, ".sha256sum", Form::Archive { depth: 1 })]
@@ -69,8 +76,9 @@ pub const HELM: Release = Release {
 
 pub const PROMETHEUS: Release = Release {
     name: "prometheus",
-    version: "2.34.0",
-    conda_packages: &["prometheus"],
+    version: "2.42.0",
+    // conda-forge's has no promtool.
+    package: Package::Debian("prometheus", &["prometheus", "promtool"]),
     downloads: |version, arch| {
         let folder =
             format!("https://github.com/prometheus/prometheus/releases/download/v{version}");
@@ -87,12 +95,10 @@ impl Release {
     pub fn fetch(&self) -> Result<PathBuf> {
         let Self { name, version, .. } = self;
         let dir = cache::ensure(&format!("{name}-{version}"), |dir| {
-            if conda::is_available() {
-                announce(&format!("Fetching {name} {version} from conda-forge"));
-                match self.fetch_from_conda(dir) {
-                    Ok(()) => return Ok(()),
-                    Err(error) => announce(&format!("{error:#}")),
-                }
+            match self.fetch_package(dir) {
+                Ok(true) => return Ok(()),
+                Ok(false) => {}
+                Err(error) => announce(&format!("{error:#}")),
             }
             announce(&format!("Downloading {name} {version} from its makers"));
             (self.downloads)(version, host::go_architecture()?)
@@ -103,10 +109,30 @@ impl Release {
         Ok(dir.join("bin"))
     }
 
-    fn fetch_from_conda(&self, dir: &Path) -> Result<()> {
-        let pinned = |package| format!("{package}={}", self.version);
-        let packages: Vec<_> = self.conda_packages.iter().map(pinned).collect();
-        conda::install(dir, &Vec::from_iter(packages.iter().map(String::as_str)))
+    /// False if this machine lacks the package's manager.
+    fn fetch_package(&self, dir: &Path) -> Result<bool> {
+        let Self { name, version, .. } = self;
+        match self.package {
+            Package::Conda(packages) if conda::is_available() => {
+                announce(&format!("Fetching {name} {version} from conda-forge"));
+                let pinned = Vec::from_iter(packages.iter().map(|p| format!("{p}={version}")));
+                conda::install(dir, &pinned)?;
+            }
+            Package::Debian(package, programs) if apt::is_available() => {
+                announce(&format!("Unpacking Debian's {package}"));
+                apt::unpack(dir, &[package.to_owned()])?;
+                fs::create_dir(dir.join("bin"))?;
+                for program in programs {
+                    fs::rename(
+                        dir.join("usr/bin").join(program),
+                        dir.join("bin").join(program),
+                    )
+                    .with_context(|| format!("the package {package} has no {program}"))?;
+                }
+            }
+            _ => return Ok(false),
+        }
+        Ok(true)
     }
 }
 

@@ -37,6 +37,8 @@ ip link set lo up
 
 # A real change of root, not a chroot: the lab unshares and moves mounts.
 exec switch_root /new /run/guest/busybox sh -c '
+    # The lab needs this for its bridges, and never loads a module itself.
+    /sbin/modprobe br_netfilter
     stty -F /dev/ttyS1 -opost
     HOME=/root TERM=dumb /bin/sh /run/guest/job </dev/null >/dev/ttyS1 2>&1
     status=$?

@@ -14,8 +14,11 @@ use anyhow::{Context, Result, bail, ensure};
 use self::guest::{Guest, Job};
 use self::kernel::Series;
 use crate::tally::Tally;
-use crate::workspace::Workspace;
-use crate::{announce, tools};
+use crate::tools;
+use crate::workspace::{TestBinary, Workspace};
+
+/// The test target that needs no control plane, which is too slow to emulate.
+const TRAFFIC_TESTS: &str = "traffic";
 
 #[derive(Debug, PartialEq)]
 struct Options {
@@ -72,16 +75,46 @@ pub fn run(workspace: &Workspace, args: &[String]) -> Result<()> {
         return Ok(());
     }
 
-    // The agent's own tests load the programs into whichever kernel is running.
     for binary in workspace.build_tests()? {
-        if binary.package_dir.ends_with("proxy-userspace") {
-            announce(&format!("Selected the tests of {}", binary.name));
+        if binary.package_dir.ends_with("proxy-userspace") || binary.name == TRAFFIC_TESTS {
             job.add(&binary.package_dir, &[&binary.path]);
         }
     }
     let succeeded = guest.run(&job, &mut tally)?;
     tally.note_outcome(succeeded);
     tally.finish()
+}
+
+/// Loads every program and passes traffic on the oldest supported kernel.
+pub fn check_oldest_kernel(
+    workspace: &Workspace,
+    binaries: &[TestBinary],
+    path: &OsStr,
+    tally: &mut Tally,
+) -> Result<()> {
+    let traffic = binaries.iter().find(|binary| binary.name == TRAFFIC_TESTS);
+    let traffic = traffic.context("the traffic tests were not built")?;
+    let mut job = job(workspace, path);
+    job.export("EBPF_PROXY_BIN", workspace.agent().as_os_str());
+    job.add(
+        &traffic.package_dir,
+        &[traffic.path.as_os_str(), "routed/".as_ref()],
+    );
+
+    let passed_before = tally.passed;
+    let succeeded = Guest::prepare(&Options::default())?.run(&job, tally)?;
+    ensure!(
+        succeeded,
+        "the traffic tests failed on Linux {}",
+        Series::OLDEST
+    );
+    ensure!(tally.passed > passed_before, "the guest ran no test");
+    Ok(())
+}
+
+/// Fetches what [`check_oldest_kernel`] needs. An error means that it cannot run here.
+pub fn fetch_oldest_kernel() -> Result<()> {
+    Guest::prepare(&Options::default()).map(drop)
 }
 
 fn job(workspace: &Workspace, path: &OsStr) -> Job {

@@ -12,16 +12,16 @@ pub fn is_available() -> bool {
 }
 
 /// Creates `prefix` with `packages`, each as `name=version`, and what they depend on.
-pub fn install(prefix: &Path, packages: &[&str]) -> Result<()> {
+pub fn install(prefix: &Path, packages: &[String]) -> Result<()> {
     create(prefix, packages, &[])
 }
 
 /// Creates `prefix` with `packages` alone.
-pub fn install_without_dependencies(prefix: &Path, packages: &[&str]) -> Result<()> {
+pub fn install_without_dependencies(prefix: &Path, packages: &[String]) -> Result<()> {
     create(prefix, packages, &["--no-deps"])
 }
 
-fn create(prefix: &Path, packages: &[&str], flags: &[&str]) -> Result<()> {
+fn create(prefix: &Path, packages: &[String], flags: &[&str]) -> Result<()> {
     capture(
         Command::new("micromamba")
             .args(["create", "--yes", "--quiet"])

@@ -42,7 +42,7 @@ pub fn ensure(rustc: &Rustc, announce: Announce) -> Result<RustSrc> {
     announce("rustup could not add it: fetching rust-src from conda-forge");
     let package = format!("rust-src={}", rustc.release);
     let dir = cache::ensure(&entry, |dir| {
-        conda::install_without_dependencies(dir, &[&package])
+        conda::install_without_dependencies(dir, &[package])
     })
     .context(advice)?;
     Ok(RustSrc::Elsewhere(dir.join(LIBRARY)))
