@@ -2,5 +2,8 @@
 //!
 //! Everything flows one way: source, model, plan, writer, kernel.
 
+pub mod config;
+mod document;
+pub mod logging;
 pub mod model;
 pub mod plan;

@@ -1,0 +1,84 @@
+//! The settings in force, as a KubeProxyConfiguration.
+
+use std::net::SocketAddr;
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use ipnet::IpNet;
+use serde_json::{Value, json};
+
+use super::settings::{API_VERSION, KIND};
+use super::{Config, DetectLocal, Mode, SourceConfig};
+use crate::logging::LogFormat;
+
+impl Config {
+    /// What `/configz` shows. Given to `--config`, it yields the same settings.
+    pub fn effective(&self) -> Value {
+        let seconds = |duration: Duration| format!("{}s", duration.as_secs_f64());
+        // In a file the empty string means the default, so port 0 stands for "off".
+        let listener =
+            |address: Option<SocketAddr>| address.map_or("0.0.0.0:0".into(), |a| a.to_string());
+        let texts = |cidrs: &[IpNet]| cidrs.iter().map(IpNet::to_string).collect::<Vec<_>>();
+        let kubeconfig = match &self.source {
+            SourceConfig::Api(api) => api.kubeconfig.as_ref().map(|path| path.to_string_lossy()),
+            SourceConfig::Manifests(_) => None,
+        };
+        let (detect_local_mode, bridge, prefix) = match &self.detect_local {
+            DetectLocal::ClusterCidr => ("ClusterCIDR", "", ""),
+            DetectLocal::NodeCidr => ("NodeCIDR", "", ""),
+            DetectLocal::BridgeInterface(name) => ("BridgeInterface", name.as_str(), ""),
+            DetectLocal::InterfaceNamePrefix(prefix) => {
+                ("InterfaceNamePrefix", "", prefix.as_str())
+            }
+        };
+        let mut node_port_addresses = texts(&self.node_port_addresses.cidrs);
+        node_port_addresses.extend(self.node_port_addresses.primary.then(|| "primary".into()));
+        let sync_period = seconds(self.sync_period);
+        json!({
+            "apiVersion": API_VERSION,
+            "kind": KIND,
+            "bindAddress": self.bind_address,
+            "bindAddressHardFail": self.bind_hard_fail,
+            "clientConnection": {"kubeconfig": kubeconfig.unwrap_or_default()},
+            "clusterCIDR": texts(&self.cluster_cidrs).join(","),
+            "conntrack": {
+                "maxPerCore": self.conntrack.max_per_core,
+                "min": self.conntrack.min,
+                "tcpBeLiberal": self.conntrack.tcp_be_liberal,
+                "tcpCloseWaitTimeout": seconds(self.conntrack.tcp_close_wait),
+                "tcpEstablishedTimeout": seconds(self.conntrack.tcp_established),
+                "udpStreamTimeout": seconds(self.conntrack.udp_stream),
+                "udpTimeout": seconds(self.conntrack.udp),
+            },
+            "detectLocal": {"bridgeInterface": bridge, "interfaceNamePrefix": prefix},
+            "detectLocalMode": detect_local_mode,
+            "healthzBindAddress": listener(self.healthz_address),
+            "hostnameOverride": self.node_name,
+            "iptables": {
+                "localhostNodePorts": self.node_port_addresses.loopback,
+                "masqueradeAll": self.masquerade_all,
+                "syncPeriod": sync_period,
+            },
+            "ipvs": {"scheduler": self.scheduler.to_string(), "syncPeriod": sync_period},
+            "logging": {
+                "format": if self.logging.format == LogFormat::Json { "json" } else { "text" },
+                "verbosity": self.logging.verbosity,
+            },
+            "metricsBindAddress": listener(self.metrics_address),
+            "mode": match self.mode {
+                Mode::Iptables => "iptables",
+                Mode::Nftables => "nftables",
+                Mode::Ipvs => "ipvs",
+            },
+            "nftables": {"masqueradeAll": self.masquerade_all, "syncPeriod": sync_period},
+            "nodePortAddresses": node_port_addresses,
+            "oomScoreAdj": self.oom_score_adj,
+        })
+    }
+
+    pub fn write_effective(&self, path: &Path) -> Result<()> {
+        let yaml = serde_saphyr::to_string(&self.effective())?;
+        std::fs::write(path, yaml).with_context(|| format!("can't write {}", path.display()))
+    }
+}

@@ -1,0 +1,155 @@
+//! kube-proxy's flags and configuration file, and our own flags, resolved to one [`Config`].
+
+mod effective;
+mod flags;
+mod node_ports;
+mod resolve;
+mod settings;
+mod table;
+#[cfg(test)]
+mod tests;
+mod values;
+
+use std::net::{IpAddr, SocketAddr};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use http::Uri;
+use ipnet::IpNet;
+
+pub use flags::{Flags, SocketLb};
+pub use node_ports::NodePortAddresses;
+
+use crate::document;
+use crate::logging::Logging;
+use crate::model::{NodeFacts, Scheduler};
+
+pub const MAX_MESH_PORTS: usize = 4;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Config {
+    pub action: Action,
+    pub node_name: String,
+    pub source: SourceConfig,
+    /// kube-proxy's `bindAddress`: a specific one overrides the Node's primary IP.
+    pub bind_address: IpAddr,
+    pub healthz_address: Option<SocketAddr>,
+    pub metrics_address: Option<SocketAddr>,
+    pub bind_hard_fail: bool,
+    /// The kube-proxy mode whose defaults were taken.
+    pub mode: Mode,
+    pub cluster_cidrs: Vec<IpNet>,
+    pub detect_local: DetectLocal,
+    pub node_port_addresses: NodePortAddresses,
+    pub masquerade_all: bool,
+    pub sync_period: Duration,
+    pub conntrack: Conntrack,
+    pub oom_score_adj: i32,
+    pub logging: Logging,
+
+    pub cgroup_root: Option<PathBuf>,
+    pub pin_dir: PathBuf,
+    pub socket_lb: SocketLb,
+    pub mesh_ports: Vec<u16>,
+    pub external_ip_allowlist: Option<Vec<IpNet>>,
+    pub scheduler: Scheduler,
+    pub node_ejection: bool,
+    pub max_frontends: Option<u32>,
+    pub max_backends: Option<u32>,
+    pub max_flows: Option<u32>,
+    pub datapath_log: bool,
+
+    /// One line for each setting that was accepted and has no effect.
+    pub notes: Vec<String>,
+    /// The `--config` file and the text that was read from it.
+    file: Option<(PathBuf, String)>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Action {
+    Run,
+    Cleanup,
+    InitOnly,
+    WriteConfig(PathBuf),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum SourceConfig {
+    Api(ApiConfig),
+    Manifests(PathBuf),
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct ApiConfig {
+    /// `None` is the pod's service account.
+    pub kubeconfig: Option<PathBuf>,
+    /// If there are any, they take the place of the kubeconfig's server.
+    pub servers: Vec<Uri>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mode {
+    Iptables,
+    Nftables,
+    Ipvs,
+}
+
+/// How traffic from pods is told from other traffic.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum DetectLocal {
+    /// By [`Config::cluster_cidrs`]. A family without one has no detector.
+    ClusterCidr,
+    /// By our Node's first pod CIDR in the family.
+    NodeCidr,
+    BridgeInterface(String),
+    InterfaceNamePrefix(String),
+}
+
+/// kube-proxy's connection tracking settings. Zero means "leave as it is".
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Conntrack {
+    pub max_per_core: u32,
+    pub min: u32,
+    pub tcp_established: Duration,
+    pub tcp_close_wait: Duration,
+    pub tcp_be_liberal: bool,
+    pub udp: Duration,
+    pub udp_stream: Duration,
+}
+
+impl Config {
+    /// Starts logging, and reports the settings that have no effect.
+    pub fn init_logging(&self) {
+        self.logging.init();
+        for note in &self.notes {
+            tracing::warn!("{note}");
+        }
+    }
+
+    /// What is known of the node before its Node object is read.
+    pub fn node_facts(&self) -> NodeFacts {
+        NodeFacts {
+            bind_address: Some(self.bind_address).filter(|ip| !ip.is_unspecified()),
+            default_scheduler: self.scheduler,
+            external_ip_allowlist: self.external_ip_allowlist.clone(),
+            ..NodeFacts::new(&self.node_name)
+        }
+    }
+
+    /// Resolves when the `--config` file has new content, and never if there is no such file.
+    /// kube-proxy exits then, to be restarted with the new settings.
+    pub fn file_changed(&self) -> impl Future<Output = ()> + use<> {
+        let file = self.file.clone();
+        async move {
+            let Some((path, original)) = file else {
+                return std::future::pending().await;
+            };
+            while document::read_text(&path)
+                .ok()
+                .is_none_or(|text| text == original)
+            {
+                tokio::time::sleep(Duration::from_secs(2)).await;
+            }
+        }
+    }
+}

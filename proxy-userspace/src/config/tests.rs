@@ -1,0 +1,189 @@
+use clap::Parser;
+
+use super::*;
+use crate::model::PerFamily;
+use crate::model::samples::list;
+
+#[derive(Parser)]
+struct Cli {
+    #[command(flatten)]
+    flags: Flags,
+}
+
+fn from_flags(line: &str) -> anyhow::Result<Config> {
+    let words = ["ebpf-proxy", "--hostname-override=node"]
+        .into_iter()
+        .chain(line.split_whitespace());
+    Config::resolve(&Cli::try_parse_from(words)?.flags)
+}
+
+fn from_file(text: &str, line: &str) -> anyhow::Result<Config> {
+    let file = tempfile::NamedTempFile::new()?;
+    std::fs::write(&file, text)?;
+    let config = from_flags(&format!("--config {} {line}", file.path().display()))?;
+    Ok(Config {
+        file: None,
+        ..config
+    })
+}
+
+const HEADER: &str = "apiVersion: kubeproxy.config.k8s.io/v1alpha1\nkind: KubeProxyConfiguration\n";
+
+#[test]
+fn kubeadms_file_of_zero_values_means_the_defaults_and_logs_nothing() {
+    let text = include_str!("kubeadm.yaml");
+    let expected =
+        from_flags("--kubeconfig /var/lib/kube-proxy/kubeconfig.conf --cluster-cidr 10.244.0.0/16")
+            .unwrap();
+    assert_eq!(expected.healthz_address, "0.0.0.0:10256".parse().ok());
+    assert_eq!(expected.metrics_address, "127.0.0.1:10249".parse().ok());
+    assert_eq!(from_file(text, "").unwrap(), expected);
+    let from_windows = format!("\u{feff}# ours\n---\nkind: InitConfiguration\n---\n{text}---\n")
+        .replace('\n', "\r\n");
+    assert_eq!(from_file(&from_windows, "").unwrap(), expected);
+}
+
+#[test]
+fn the_file_replaces_kube_proxys_flags_but_not_ours() {
+    let text = format!(
+        "{HEADER}mode: nftables\nnftables: {{masqueradeAll: true}}\nhostnameOverride: file\nipvs: {{strictARP: true}}\ntypo: 1"
+    );
+    let config = from_file(&text, "--cluster-cidr=10.0.0.0/8 --hostname-override=Node-A -v=4 --socket-lb off --master a,b:6443").unwrap();
+    assert_eq!(
+        (config.node_name.as_str(), config.logging.verbosity),
+        ("node-a", 4)
+    );
+    assert_eq!(
+        (config.masquerade_all, config.socket_lb),
+        (true, SocketLb::Off)
+    );
+    assert_eq!(config.cluster_cidrs, []);
+    let servers = list("https://a https://b:6443").into();
+    assert_eq!(
+        config.source,
+        SourceConfig::Api(ApiConfig {
+            kubeconfig: None,
+            servers
+        })
+    );
+    let noted: Vec<_> = config
+        .notes
+        .iter()
+        .filter_map(|note| note.split(' ').next())
+        .collect();
+    assert_eq!(noted, ["ipvs.strictARP", "typo", "--cluster-cidr"]);
+}
+
+#[test]
+fn the_effective_configuration_reads_back_the_same() {
+    for line in [
+        "",
+        "--proxy-mode nftables --masquerade-all --iptables-sync-period 1m30.5s --oom-score-adj -5 --log-format json",
+        "--proxy-mode=ipvs --ipvs-scheduler=mh --bind-address=:: --metrics-bind-address= --conntrack-max-per-core=0",
+        "--detect-local-mode BridgeInterface --pod-bridge-interface cni0 --nodeport-addresses primary,localhost",
+    ] {
+        let config = from_flags(line).unwrap();
+        let file = tempfile::NamedTempFile::new().unwrap();
+        config.write_effective(file.path()).unwrap();
+        assert_eq!(
+            from_file(&std::fs::read_to_string(&file).unwrap(), "").unwrap(),
+            config,
+            "{line}"
+        );
+    }
+}
+
+#[test]
+fn a_wrong_value_names_its_flag_or_field() {
+    for line in [
+        "--cluster-cidr=10.0.0.0/8,11.0.0.0/8",
+        "--iptables-sync-period=30",
+        "--masquerade-all=maybe",
+        "--proxy-mode=userspace",
+        "--detect-local-mode=BridgeInterface",
+        "--healthz-bind-address=0.0.0.0:99999",
+        "--hostname-override=$(NODE_NAME)",
+        "--mesh-ports=1,2,3,4,5",
+        "--master=ftp://a",
+        "--master=https://a:port",
+        "--external-ip-allowlist=10.0.0.1",
+        "--max-flows=0",
+    ] {
+        let error = from_flags(line).unwrap_err().to_string();
+        assert!(error.contains(line.split('=').next().unwrap()), "{error}");
+    }
+    for (text, expected) in [
+        (
+            format!("{HEADER}conntrack: {{min: -1}}"),
+            "conntrack.min in ",
+        ),
+        (
+            format!("{HEADER}nodePortAddresses: [10.0.0.0/8, nearby]"),
+            "nodePortAddresses in ",
+        ),
+        (
+            format!("{HEADER}iptables: 3"),
+            "iptables is 3: expected a mapping",
+        ),
+        (format!("{HEADER}---\n{HEADER}"), "keep one"),
+        (HEADER.replace("v1alpha1", "v2"), "apiVersion is"),
+        ("kind: ConfigMap".into(), "found kind \"ConfigMap\""),
+        (String::new(), "found no document"),
+    ] {
+        let error = format!("{:#}", from_file(&text, "").unwrap_err());
+        assert!(error.contains(expected), "{error}");
+    }
+}
+
+#[test]
+fn schedulers() {
+    for (line, expected, notes) in [
+        ("", Scheduler::Random, 0),
+        ("--proxy-mode ipvs", Scheduler::RoundRobin, 0),
+        ("--ipvs-scheduler sh", Scheduler::Maglev, 0),
+        (
+            "--ipvs-scheduler sh --scheduler least-connection",
+            Scheduler::LeastConnection,
+            0,
+        ),
+        ("--ipvs-scheduler wrr", Scheduler::Random, 1),
+    ] {
+        let config = from_flags(line).unwrap();
+        assert_eq!(
+            (config.scheduler, config.notes.len()),
+            (expected, notes),
+            "{line}"
+        );
+    }
+}
+
+#[test]
+fn node_port_addresses() {
+    let addresses: Box<[IpAddr]> = list("127.0.0.1 10.0.0.1 192.0.2.1 ::1 fd00::1");
+    let primary = PerFamily::first_of(list("10.0.0.1"));
+    for (line, expected) in [
+        ("", "127.0.0.1 10.0.0.1 192.0.2.1 fd00::1"),
+        (
+            "--iptables-localhost-nodeports=false",
+            "10.0.0.1 192.0.2.1 fd00::1",
+        ),
+        ("--nodeport-addresses 192.0.2.0/24", "192.0.2.1 fd00::1"),
+        (
+            "--nodeport-addresses primary --nodeport-addresses localhost",
+            "127.0.0.1 10.0.0.1",
+        ),
+        ("--proxy-mode nftables", "10.0.0.1 fd00::1"),
+        (
+            "--proxy-mode nftables --nodeport-addresses all",
+            "10.0.0.1 192.0.2.1 fd00::1",
+        ),
+    ] {
+        let rule = from_flags(line).unwrap().node_port_addresses;
+        let served: Box<[_]> = addresses
+            .iter()
+            .copied()
+            .filter(|&ip| rule.serves(ip, &primary))
+            .collect();
+        assert_eq!(served, list(expected), "{line}");
+    }
+}
