@@ -4,6 +4,9 @@
 
 pub mod config;
 mod document;
+pub mod http;
 pub mod logging;
+pub mod metrics;
 pub mod model;
 pub mod plan;
+pub mod source;

@@ -1,0 +1,125 @@
+//! kube-proxy's HTTP endpoints: node health, Services' health check ports, and metrics.
+
+mod health;
+mod health_check;
+mod listener;
+#[cfg(test)]
+mod tests;
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use http::StatusCode;
+use serde_json::json;
+
+pub use health::Health;
+pub use health_check::HealthCheckPorts;
+use listener::{Listener, Reply, json_reply, text_reply};
+
+use crate::config::Config;
+use crate::metrics::Metrics;
+
+/// The health and metrics listeners, which close when this is dropped.
+#[must_use]
+pub struct Servers {
+    _listeners: Vec<Listener>,
+}
+
+/// Starts the listeners on the current runtime. A busy address is retried, as kube-proxy may still
+/// hold it, unless the configuration makes that an error.
+pub fn serve(config: &Config, health: &Arc<Health>, metrics: &Arc<Metrics>) -> Result<Servers> {
+    let mut listeners = Vec::new();
+    let bound = |address: SocketAddr| {
+        let socket = config
+            .bind_hard_fail
+            .then(|| listener::bind(address))
+            .transpose();
+        socket.with_context(|| format!("can't listen on {address}"))
+    };
+    if let Some(address) = config.healthz_address {
+        let (health, metrics) = (health.clone(), metrics.clone());
+        let answer = move |path: &str| std::future::ready(health_route(path, &health, &metrics));
+        listeners.push(Listener::start(
+            "health".into(),
+            address,
+            bound(address)?,
+            answer,
+        ));
+    }
+    if let Some(address) = config.metrics_address {
+        let site = Arc::new(MetricsSite {
+            metrics: metrics.clone(),
+            configz: json!({"kubeproxy.config.k8s.io": config.effective()}),
+            scraping: Arc::default(),
+        });
+        let answer = move |path: &str| site.clone().route(path.to_owned());
+        listeners.push(Listener::start(
+            "metrics".into(),
+            address,
+            bound(address)?,
+            answer,
+        ));
+    }
+    Ok(Servers {
+        _listeners: listeners,
+    })
+}
+
+fn health_route(path: &str, health: &Health, metrics: &Metrics) -> Reply {
+    let (reply, counter) = match path {
+        "/healthz" => (health.healthz(), &metrics.healthz),
+        "/livez" => (health.livez(), &metrics.livez),
+        "/readyz" => return health.readyz(),
+        _ => return not_found(),
+    };
+    counter.with_label_values(&[reply.status().as_str()]).inc();
+    reply
+}
+
+struct MetricsSite {
+    metrics: Arc<Metrics>,
+    configz: serde_json::Value,
+    /// A scrape reads the kernel's tables on a thread of its own, so they take turns.
+    scraping: Arc<tokio::sync::Mutex<()>>,
+}
+
+impl MetricsSite {
+    async fn route(self: Arc<Self>, path: String) -> Reply {
+        match path.as_str() {
+            "/metrics" => self.scrape().await,
+            "/proxyMode" => text_reply(StatusCode::OK, "ebpf"),
+            "/configz" => json_reply(StatusCode::OK, &self.configz),
+            "/healthz" => text_reply(StatusCode::OK, "ok"),
+            _ => not_found(),
+        }
+    }
+
+    async fn scrape(self: Arc<Self>) -> Reply {
+        let turn = self.scraping.clone().lock_owned().await;
+        let render = move || {
+            let _turn = turn;
+            self.metrics.render()
+        };
+        match tokio::task::spawn_blocking(render).await {
+            Ok(text) => listener::reply(
+                StatusCode::OK,
+                "text/plain; version=0.0.4; charset=utf-8",
+                text,
+            ),
+            Err(error) => text_reply(StatusCode::INTERNAL_SERVER_ERROR, error.to_string()),
+        }
+    }
+}
+
+fn not_found() -> Reply {
+    text_reply(StatusCode::NOT_FOUND, "404 page not found\n")
+}
+
+fn status_of(healthy: bool) -> StatusCode {
+    if healthy {
+        StatusCode::OK
+    } else {
+        StatusCode::SERVICE_UNAVAILABLE
+    }
+}

@@ -1,0 +1,152 @@
+//! Prometheus metrics: kube-proxy's under their own names, so that dashboards keep working, and
+//! ours under `ebpf_proxy_`.
+
+mod api;
+mod scraped;
+mod sync;
+#[cfg(test)]
+mod tests;
+
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use prometheus::core::Collector;
+use prometheus::{
+    HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge, Opts, Registry, TextEncoder,
+};
+
+pub use api::ApiMetrics;
+pub use scraped::{KernelStats, TableUse};
+pub use sync::{SyncKind, SyncMetrics};
+
+type KernelReader = Box<dyn Fn() -> KernelStats + Send + Sync>;
+
+pub struct Metrics {
+    pub sync: SyncMetrics,
+    pub api: ApiMetrics,
+    /// Nodes that were found dead.
+    pub ejections: IntCounter,
+    /// Nodes that are ejected now.
+    pub ejected_nodes: IntGauge,
+    /// Services that don't fit in the kernel's tables.
+    pub refused_services: IntGauge,
+    pub(crate) healthz: IntCounterVec,
+    pub(crate) livez: IntCounterVec,
+    repairs: IntCounterVec,
+    registry: Registrar,
+    started: SystemTime,
+    kernel: OnceLock<KernelReader>,
+}
+
+impl Metrics {
+    pub fn new() -> Arc<Self> {
+        let registry = Registrar::default();
+        let started = SystemTime::now();
+        Arc::new(Self {
+            sync: SyncMetrics::new(&registry, started),
+            api: ApiMetrics::new(&registry),
+            ejections: registry.add(IntCounter::new(
+                "ebpf_proxy_ejections_total",
+                "Times a node was found dead.",
+            )),
+            ejected_nodes: registry.add(IntGauge::new(
+                "ebpf_proxy_ejected_nodes",
+                "Nodes that are ejected now.",
+            )),
+            refused_services: registry.add(IntGauge::new(
+                "ebpf_proxy_refused_services",
+                "Services that the kernel's tables have no room for.",
+            )),
+            healthz: registry.counters(
+                "kubeproxy_proxy_healthz_total",
+                "Answers to /healthz.",
+                &["code"],
+            ),
+            livez: registry.counters(
+                "kubeproxy_proxy_livez_total",
+                "Answers to /livez.",
+                &["code"],
+            ),
+            repairs: registry.counters(
+                "ebpf_proxy_repairs_total",
+                "Kernel state found damaged and put right.",
+                &["kind"],
+            ),
+            registry,
+            started,
+            kernel: OnceLock::new(),
+        })
+    }
+
+    /// A count of 0 makes the series appear, which `increase()` needs to see the first repair.
+    pub fn repaired(&self, kind: &'static str, count: u64) {
+        self.repairs.with_label_values(&[kind]).inc_by(count);
+    }
+
+    /// Sets, once, the function that each scrape calls. It runs off the agent's thread.
+    pub fn read_kernel_with(&self, read: impl Fn() -> KernelStats + Send + Sync + 'static) {
+        let _ = self.kernel.set(Box::new(read));
+    }
+
+    /// The text exposition format.
+    pub fn render(&self) -> String {
+        let scraped = Registrar::default();
+        scraped::process(&scraped, self.started);
+        self.api.scrape(&scraped);
+        if let Some(read) = self.kernel.get() {
+            scraped::kernel(&scraped, read());
+        }
+        let families = [self.registry.0.gather(), scraped.0.gather()].concat();
+        TextEncoder::new()
+            .encode_to_string(&families)
+            .expect("gathered families have names and samples")
+    }
+}
+
+#[derive(Default)]
+struct Registrar(Registry);
+
+impl Registrar {
+    fn add<C: Collector + Clone + 'static>(&self, metric: prometheus::Result<C>) -> C {
+        let metric = metric.expect("metric names are valid constants");
+        self.0
+            .register(Box::new(metric.clone()))
+            .expect("metric names are distinct constants");
+        metric
+    }
+
+    fn counters(&self, name: &str, help: &str, labels: &[&str]) -> IntCounterVec {
+        self.add(IntCounterVec::new(Opts::new(name, help), labels))
+    }
+
+    fn gauges(&self, name: &str, help: &str, labels: &[&str]) -> prometheus::GaugeVec {
+        self.add(prometheus::GaugeVec::new(Opts::new(name, help), labels))
+    }
+
+    fn histograms(
+        &self,
+        name: &str,
+        help: &str,
+        labels: &[&str],
+        buckets: Vec<f64>,
+    ) -> HistogramVec {
+        self.add(HistogramVec::new(
+            HistogramOpts::new(name, help).buckets(buckets),
+            labels,
+        ))
+    }
+
+    fn constant(&self, name: &str, help: &str, value: f64) {
+        self.add(prometheus::Gauge::new(name, help)).set(value);
+    }
+}
+
+fn unix_seconds(time: SystemTime) -> f64 {
+    time.duration_since(UNIX_EPOCH)
+        .unwrap_or_default()
+        .as_secs_f64()
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,100 @@
+//! Values that are read at each scrape.
+
+use std::fs;
+use std::time::SystemTime;
+
+use nix::sys::resource::{Resource, getrlimit};
+use nix::time::{ClockId, clock_gettime};
+
+use super::{Registrar, unix_seconds};
+
+#[derive(Clone, Debug, Default)]
+pub struct KernelStats {
+    /// Packets dropped or refused, by reason.
+    pub drops: Vec<(&'static str, u64)>,
+    pub tables: Vec<TableUse>,
+}
+
+#[derive(Clone, Debug)]
+pub struct TableUse {
+    pub name: &'static str,
+    pub entries: u64,
+    pub capacity: u64,
+}
+
+pub(super) fn kernel(registry: &Registrar, stats: KernelStats) {
+    let drops = registry.counters(
+        "ebpf_proxy_drops_total",
+        "Packets that were dropped or refused.",
+        &["reason"],
+    );
+    for (reason, count) in stats.drops {
+        drops.with_label_values(&[reason]).inc_by(count);
+    }
+    let entries = registry.gauges(
+        "ebpf_proxy_table_entries",
+        "Entries in a kernel table.",
+        &["table"],
+    );
+    let capacity = registry.gauges(
+        "ebpf_proxy_table_capacity",
+        "Entries that a kernel table can hold.",
+        &["table"],
+    );
+    for table in stats.tables {
+        entries
+            .with_label_values(&[table.name])
+            .set(table.entries as f64);
+        capacity
+            .with_label_values(&[table.name])
+            .set(table.capacity as f64);
+    }
+}
+
+pub(super) fn process(registry: &Registrar, started: SystemTime) {
+    let version = registry.gauges("ebpf_proxy_build_info", "Always 1.", &["version"]);
+    version
+        .with_label_values(&[env!("CARGO_PKG_VERSION")])
+        .set(1.0);
+    registry.constant(
+        "process_start_time_seconds",
+        "When the agent started.",
+        unix_seconds(started),
+    );
+    if let Ok(time) = clock_gettime(ClockId::CLOCK_PROCESS_CPUTIME_ID) {
+        let cpu = registry.add(prometheus::Counter::new(
+            "process_cpu_seconds_total",
+            "User and system CPU time.",
+        ));
+        cpu.inc_by(std::time::Duration::from(time).as_secs_f64());
+    }
+    if let Ok(descriptors) = fs::read_dir("/proc/self/fd") {
+        registry.constant(
+            "process_open_fds",
+            "Open file descriptors.",
+            descriptors.count() as f64,
+        );
+    }
+    if let Ok((limit, _)) = getrlimit(Resource::RLIMIT_NOFILE) {
+        registry.constant(
+            "process_max_fds",
+            "The limit on open file descriptors.",
+            limit as f64,
+        );
+    }
+    let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
+    for (field, name, help) in [
+        (
+            "VmRSS:",
+            "process_resident_memory_bytes",
+            "Resident memory, without the kernel's tables.",
+        ),
+        ("VmSize:", "process_virtual_memory_bytes", "Virtual memory."),
+    ] {
+        let line = status.lines().find_map(|line| line.strip_prefix(field));
+        if let Some(kib) = line.and_then(|line| line.split_whitespace().next()?.parse::<f64>().ok())
+        {
+            registry.constant(name, help, kib * 1024.0);
+        }
+    }
+}

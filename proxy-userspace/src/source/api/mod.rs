@@ -1,0 +1,122 @@
+//! Lists and watches on the API server, with the rights of `system:node-proxier`.
+//!
+//! kube supplies credentials, TLS and request building. The watch loop is our own, because kube's
+//! buffers whole list pages, takes minutes to notice a dead connection, and can't tell that etcd
+//! has gone back in time.
+
+mod connection;
+mod failure;
+mod stream;
+#[cfg(test)]
+mod tests;
+mod watcher;
+
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use kube::core::params::ListParams;
+use tokio::sync::mpsc::Sender;
+use tokio::time::{sleep, timeout};
+
+pub use connection::Cluster;
+use connection::Connection;
+use stream::{ListPart, ListReader};
+use watcher::{Selection, Watcher};
+
+use crate::model::{Event, Object, Resource};
+
+const LOOKUP_TIMEOUT: Duration = Duration::from_secs(5);
+const RESOLVE_INTERVAL: Duration = Duration::from_secs(60);
+
+pub fn follow(cluster: &Arc<Cluster>, node_name: &str, events: Sender<Event>) {
+    let (cluster, node_name) = (cluster.clone(), node_name.to_owned());
+    tokio::spawn(async move {
+        let run = async {
+            // The addresses go first, so that no Service is ever planned without them.
+            let mut known = Vec::new();
+            announce_addresses(&cluster, &mut known, &events).await;
+            let watchers = Resource::ALL.map(|resource| {
+                Watcher::new(
+                    Connection::new(&cluster),
+                    Selection::new(resource, &node_name),
+                    events.clone(),
+                )
+                .run()
+            });
+            let announcer = async {
+                loop {
+                    sleep(RESOLVE_INTERVAL).await;
+                    announce_addresses(&cluster, &mut known, &events).await;
+                }
+            };
+            tokio::join!(futures::future::join_all(watchers), announcer)
+        };
+        tokio::select! {
+            _ = run => {}
+            () = events.closed() => {}
+        }
+    });
+}
+
+/// `known` holds each server's last addresses, which stand while its name fails to resolve.
+async fn announce_addresses(
+    cluster: &Cluster,
+    known: &mut Vec<Vec<SocketAddr>>,
+    events: &Sender<Event>,
+) {
+    known.resize(cluster.servers().len(), Vec::new());
+    let lookups =
+        cluster
+            .servers()
+            .iter()
+            .zip(known.iter_mut())
+            .map(|(url, addresses)| async move {
+                let host = url.host().unwrap_or_default().trim_matches(['[', ']']);
+                let port = url
+                    .port_u16()
+                    .unwrap_or(if url.scheme_str() == Some("http") {
+                        80
+                    } else {
+                        443
+                    });
+                if let Ok(Ok(found)) = timeout(
+                    Duration::from_secs(2),
+                    tokio::net::lookup_host((host, port)),
+                )
+                .await
+                {
+                    *addresses = found
+                        .map(|address| SocketAddr::new(address.ip().to_canonical(), port))
+                        .collect();
+                }
+            });
+    futures::future::join_all(lookups).await;
+    let mut addresses = known.concat();
+    addresses.sort_unstable();
+    let _ = events.send(Event::ApiServers(addresses)).await;
+}
+
+pub async fn node_addresses(cluster: &Arc<Cluster>, name: &str) -> Result<Vec<IpAddr>> {
+    let mut connection = Connection::new(cluster);
+    let selection = Selection::new(Resource::Node, name);
+    let lookup = async {
+        let body = connection
+            .send(
+                selection.list(ListParams::default().match_any())?,
+                LOOKUP_TIMEOUT,
+            )
+            .await?;
+        let mut list = ListReader::new(body, Resource::Node);
+        while let Some(part) = list.next().await? {
+            if let ListPart::Item(Some(Event::Put(Object::Node(node)))) = part {
+                return Ok(node.primary_ips.ips().collect());
+            }
+        }
+        Ok::<_, failure::Failure>(Vec::new())
+    };
+    lookup
+        .await
+        .with_context(|| format!("can't look up node {name:?}"))
+}

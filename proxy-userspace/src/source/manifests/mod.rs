@@ -1,0 +1,105 @@
+//! Services, slices and Nodes from a file or a folder, followed as they change.
+
+mod files;
+mod parse;
+#[cfg(test)]
+mod tests;
+mod watch;
+
+use std::collections::HashMap;
+use std::net::IpAddr;
+use std::path::Path;
+
+use anyhow::{Context, Result, bail};
+use tokio::sync::mpsc::Sender;
+use tracing::{error, info, warn};
+
+use crate::model::{Event, Name, NodeName, Object, ObjectId, Resource};
+use files::Files;
+use watch::Watch;
+
+/// The addresses of every Node in the manifests.
+pub type Nodes = tokio::sync::watch::Receiver<HashMap<NodeName, Vec<IpAddr>>>;
+
+pub fn follow(path: &Path, node_name: &str, events: Sender<Event>) -> Result<Nodes> {
+    let mut watch = Watch::new(path);
+    let mut files = Files::new(path);
+    // There is no last good state yet, and going on without a file would take its Services out of
+    // the kernel, where an earlier run may have left them serving.
+    let errors = files.refresh(&mut watch).errors;
+    if !errors.is_empty() {
+        bail!("can't use --manifests: {}", errors.join("; "));
+    }
+
+    let (node_sender, nodes) = tokio::sync::watch::channel(HashMap::new());
+    let node_name = Name::new(node_name);
+    // Parsing a large file takes a while, and the agent's thread has health checks to answer.
+    let follow = move || {
+        let mut unpublished = true;
+        while !events.is_closed() {
+            if unpublished && files.is_whole() {
+                unpublished = false;
+                let (objects, nodes) = merge(&files, &node_name);
+                node_sender.send_replace(nodes);
+                publish(objects, &events);
+            }
+            watch.wait();
+            let refresh = files.refresh(&mut watch);
+            unpublished |= refresh.changed;
+            for error in refresh.errors {
+                error!("{error}; its last good content keeps serving");
+            }
+        }
+    };
+    std::thread::Builder::new()
+        .name("manifests".into())
+        .spawn(follow)
+        .context("can't start a thread")?;
+    Ok(nodes)
+}
+
+/// The objects of all files. Of two with one name the later wins, as with `kubectl apply`.
+fn merge<'a>(
+    files: &'a Files,
+    node_name: &Name,
+) -> (Vec<&'a Object>, HashMap<NodeName, Vec<IpAddr>>) {
+    let mut objects = HashMap::new();
+    let mut nodes = HashMap::new();
+    for (path, name, object) in files.objects() {
+        if let Object::Node(node) = object {
+            nodes.insert(name.clone(), node.primary_ips.ips().collect());
+            if name != node_name {
+                continue;
+            }
+        }
+        if let Some((earlier, _)) = objects.insert(object.id(), (path, object)) {
+            warn!("{name} is in {earlier:?} and again in {path:?}: the later one is used");
+        }
+    }
+    let services = objects
+        .keys()
+        .filter(|id| matches!(id, ObjectId::Service(_)))
+        .count();
+    info!(services, "read the manifests");
+    (
+        objects.into_values().map(|(_, object)| object).collect(),
+        nodes,
+    )
+}
+
+fn publish(objects: Vec<&Object>, events: &Sender<Event>) {
+    let puts = objects.into_iter().cloned().map(Event::Put);
+    // Slices take effect first, so that a new Service is never seen without its endpoints.
+    let order = [
+        Resource::Node,
+        Resource::ServiceCidrs,
+        Resource::Slices,
+        Resource::Services,
+    ];
+    let mut all = order
+        .map(Event::ListStarted)
+        .into_iter()
+        .chain(puts)
+        .chain(order.map(Event::ListFinished));
+    let _ = all.try_for_each(|event| events.blocking_send(event).ok());
+}
