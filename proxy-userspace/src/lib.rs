@@ -10,3 +10,5 @@ pub mod metrics;
 pub mod model;
 pub mod plan;
 pub mod source;
+#[cfg(test)]
+mod testing;

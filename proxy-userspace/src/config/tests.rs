@@ -1,21 +1,7 @@
-use clap::Parser;
-
 use super::*;
 use crate::model::PerFamily;
 use crate::model::samples::list;
-
-#[derive(Parser)]
-struct Cli {
-    #[command(flatten)]
-    flags: Flags,
-}
-
-fn from_flags(line: &str) -> anyhow::Result<Config> {
-    let words = ["ebpf-proxy", "--hostname-override=node"]
-        .into_iter()
-        .chain(line.split_whitespace());
-    Config::resolve(&Cli::try_parse_from(words)?.flags)
-}
+use crate::testing::config as from_flags;
 
 fn from_file(text: &str, line: &str) -> anyhow::Result<Config> {
     let file = tempfile::NamedTempFile::new()?;

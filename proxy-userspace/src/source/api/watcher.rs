@@ -266,7 +266,8 @@ impl Watcher {
         }
 
         // Jitter keeps a cluster's nodes from coming back all at once.
-        let mut pause = self.backoff.mul_f64(0.5 + fastrand::f64() / 2.0);
+        let round = self.backoff.mul_f64(0.5 + fastrand::f64() / 2.0);
+        let mut pause = round / self.connection.cluster.servers().len() as u32;
         if let Failure::Refused {
             retry_after: Some(asked),
             ..

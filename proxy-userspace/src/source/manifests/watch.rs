@@ -21,8 +21,8 @@ const WRITER_PATIENCE: Duration = Duration::from_secs(10);
 pub struct Watch {
     root: PathBuf,
     inotify: Option<Inotify>,
-    /// Files that were written to and not yet closed, with the time of the last write.
-    writing: HashMap<OsString, Instant>,
+    /// Files that were created or written to and not yet closed, with the last such event.
+    writing: HashMap<OsString, (Flags, Instant)>,
     wake_at: Option<Instant>,
 }
 
@@ -67,9 +67,12 @@ impl Watch {
     pub fn is_being_written(&mut self, path: &Path) -> bool {
         self.drain();
         let target = path.canonicalize().unwrap_or_else(|_| path.into());
-        target
-            .file_name()
-            .is_some_and(|name| self.writing.contains_key(name))
+        match target.file_name().and_then(|name| self.writing.get(name)) {
+            None => false,
+            Some((event, _)) if event.contains(Flags::IN_MODIFY) => true,
+            // A new link is never closed, but it isn't empty either.
+            Some(_) => target.metadata().is_ok_and(|file| file.len() == 0),
+        }
     }
 
     /// Watches folders, since a file's own watch is lost when it is replaced. It is repeated
@@ -101,14 +104,14 @@ impl Watch {
             self.wake_at(Instant::now());
             for event in events {
                 let Some(name) = event.name else { continue };
-                if event.mask.contains(Flags::IN_MODIFY) {
-                    self.writing.insert(name, Instant::now());
+                if event.mask.intersects(Flags::IN_CREATE | Flags::IN_MODIFY) {
+                    self.writing.insert(name, (event.mask, Instant::now()));
                 } else {
                     self.writing.remove(&name);
                 }
             }
         }
         self.writing
-            .retain(|_, last_write| last_write.elapsed() < WRITER_PATIENCE);
+            .retain(|_, (_, time)| time.elapsed() < WRITER_PATIENCE);
     }
 }
