@@ -1,2 +1,24 @@
 //! Map layouts and logic shared by the kernel programs and the agent.
-#![no_std]
+//!
+//! Every key and value is defined here, once. They are stored data: a change
+//! to any of them needs a new [`LAYOUT_VERSION`] and a migration in the agent.
+//! Ports and other numbers are in host byte order, so that `bpftool map dump`
+//! shows them as people write them.
+#![cfg_attr(not(test), no_std)]
+
+#[macro_use]
+mod layout;
+
+pub mod checksum;
+pub mod filter;
+pub mod flow;
+pub mod net;
+pub mod node;
+pub mod policy;
+pub mod report;
+pub mod service;
+pub mod tcp;
+pub mod time;
+
+/// The version of the pinned maps' names, keys, values and hash functions.
+pub const LAYOUT_VERSION: u32 = 1;

@@ -1,0 +1,288 @@
+//! Translated connections, and when they end.
+//!
+//! A request has up to three forms on a node:
+//!
+//! ```text
+//! dialled   client -> frontend   as it enters
+//! inside    client -> backend    as routing and netfilter see it
+//! wire      node   -> backend    as it leaves, if it is masqueraded
+//! ```
+//!
+//! A [`Flow`] fills one slot of the `flows` array, and `flow_index` leads from
+//! each form to that slot. Both directions therefore live and die together.
+
+use crate::net::{Ip, TCP, Tuple};
+use crate::service::{NodeId, PortId};
+use crate::tcp::{TcpState, Tracker};
+use crate::time::{Moment, SECOND};
+
+coded! {
+    pub enum FlowKind {
+        /// The slot is empty.
+        Free = 0 as "free",
+        /// From a pod or from outside: translated at ingress, reversed at egress.
+        Forwarded = 1 as "forwarded",
+        /// From one of the node's own sockets, by way of the loopback device.
+        Host = 2 as "host",
+        /// Not a Service's, and first seen at egress. It is kept to reserve
+        /// its tuple, or to move it off one that is taken.
+        Outgoing = 3 as "outgoing",
+    }
+}
+
+coded! {
+    pub enum Form {
+        Dialled = 0 as "dialled",
+        Inside = 1 as "inside",
+        Wire = 2 as "wire",
+    }
+}
+
+stored! { 144,
+    /// A slot of `flows`.
+    pub struct Flow {
+        /// Held to fill or empty the slot. Packets of the flow never wait for it.
+        pub lock: u32,
+        /// Counts the slot's tenants, so that a late reader can tell them apart.
+        pub generation: u32,
+        /// [`PortId::NONE`] if the client dialled `backend` itself.
+        pub service_port: PortId,
+        pub client: Ip,
+        pub frontend: Ip,
+        pub backend: Ip,
+        /// The node's address that stands in for the client's.
+        pub masquerade: Ip,
+        pub client_port: u16,
+        pub frontend_port: u16,
+        pub backend_port: u16,
+        /// The source port of the inside form: the client's, unless that clashed.
+        pub inside_port: u16,
+        /// The source port of the wire form, or zero. It is this wide for the
+        /// sake of an atomic update.
+        pub wire_port: u32,
+        pub node: NodeId,
+        pub opened: Moment,
+        pub last_seen: Moment,
+        /// The sum of the epochs when a UDP flow last checked its backend.
+        pub epoch: u32,
+        /// Set while the flow counts in `loads`.
+        pub counted: u32,
+        /// For UDP, `server_sent` says that there has been a reply.
+        pub tcp: Tracker,
+        /// The bridge that the client is on, or zero, and its address.
+        pub bridge: u32,
+        pub bridge_mac: [u8; 6],
+        pub protocol: u8,
+        /// A [`FlowKind`].
+        pub kind: u8,
+        /// The request takes its wire form at egress.
+        pub masquerades: u8,
+        /// A [`Tenure`].
+        pub tenure: u8,
+        pub _pad: [u8; 2],
+    }
+}
+
+coded! {
+    /// What is known of a new TCP flow's right to its translated tuple. The
+    /// tuple may belong to a connection that was never translated.
+    pub enum Tenure {
+        Presumed = 0 as "presumed",
+        /// A closed flow of ours held it last, so whatever comes back is ours.
+        Inherited = 1 as "inherited",
+        /// Another connection's packets have come back on it. They pass
+        /// unchanged, and the client's next SYN gets another port.
+        Contested = 2 as "contested",
+    }
+}
+
+/// A UDP flow that is still answered this long after it began is a stream.
+const UDP_STREAM_AGE: u32 = 2 * SECOND;
+
+impl Flow {
+    #[inline(always)]
+    pub const fn kind(&self) -> FlowKind {
+        FlowKind::from_code(self.kind)
+    }
+
+    /// A request in the given form.
+    #[inline(always)]
+    pub fn request(&self, form: Form) -> Tuple {
+        let source = match form {
+            Form::Dialled => (self.client, self.client_port),
+            // The node's own packets skip routing, and have their last form at once.
+            Form::Inside if self.kind() == FlowKind::Host => (self.masquerade, self.inside_port),
+            Form::Inside => (self.client, self.inside_port),
+            Form::Wire => (self.masquerade, self.wire_port as u16),
+        };
+        let destination = match form {
+            Form::Dialled => (self.frontend, self.frontend_port),
+            Form::Inside | Form::Wire => (self.backend, self.backend_port),
+        };
+        Tuple::new(self.protocol, source, destination)
+    }
+
+    #[inline(always)]
+    pub const fn is_answered(&self) -> bool {
+        self.tcp.server_sent != 0
+    }
+
+    #[inline(always)]
+    pub const fn is_closed(&self) -> bool {
+        self.protocol == TCP && matches!(self.tcp.state(), TcpState::TimeWait | TcpState::Reset)
+    }
+
+    /// Whether the flow may never be evicted to make room.
+    #[inline(always)]
+    pub const fn is_live(&self) -> bool {
+        if self.protocol == TCP {
+            matches!(
+                self.tcp.state(),
+                TcpState::Established | TcpState::HalfClosed
+            )
+        } else {
+            self.is_answered() && self.last_seen.since(self.opened) > UDP_STREAM_AGE
+        }
+    }
+
+    /// How long the flow outlasts its last packet: netfilter's timeouts, as
+    /// kube-proxy sets them.
+    #[inline(always)]
+    pub const fn timeout(&self) -> u32 {
+        let seconds = if self.protocol == TCP {
+            match self.tcp.state() {
+                TcpState::SynSent | TcpState::TimeWait => 120,
+                TcpState::SynReceived => 60,
+                TcpState::Established => 86_400,
+                TcpState::HalfClosed => 3600,
+                TcpState::Reset => 10,
+            }
+        } else if self.is_live() {
+            120
+        } else {
+            30
+        };
+        seconds * SECOND
+    }
+
+    #[inline(always)]
+    pub const fn is_expired(&self, now: Moment) -> bool {
+        now.since(self.last_seen) > self.timeout()
+    }
+}
+
+stored! { 40,
+    /// Key of `flow_index`.
+    pub struct FlowKey {
+        pub first: Ip,
+        pub second: Ip,
+        pub first_port: u16,
+        pub second_port: u16,
+        pub protocol: u8,
+        /// Zero for a dialled form, whose client is first. A translated form
+        /// has its ends sorted: one key serves both directions, and so no
+        /// other flow can use the tuple in either.
+        pub translated: u8,
+        pub _pad: [u8; 2],
+    }
+}
+
+impl FlowKey {
+    /// The key of a packet in `form`, and whether the packet's source is first.
+    #[inline(always)]
+    pub fn of(tuple: &Tuple, form: Form) -> (Self, bool) {
+        let translated = form != Form::Dialled;
+        let in_order = !translated || precedes(tuple.from(), tuple.to());
+        let (first, second) = if in_order {
+            (tuple.from(), tuple.to())
+        } else {
+            (tuple.to(), tuple.from())
+        };
+        let key = Self {
+            first: first.0,
+            second: second.0,
+            first_port: first.1,
+            second_port: second.1,
+            protocol: tuple.protocol,
+            translated: translated.into(),
+            _pad: [0; 2],
+        };
+        (key, in_order)
+    }
+}
+
+#[inline(always)]
+fn precedes((one, one_port): (Ip, u16), (other, other_port): (Ip, u16)) -> bool {
+    let ([one_high, one_low], [other_high, other_low]) = (one.halves(), other.halves());
+    if one_port != other_port {
+        one_port < other_port
+    } else if one_low != other_low {
+        one_low < other_low
+    } else {
+        one_high < other_high
+    }
+}
+
+stored! { 12,
+    /// Value of `flow_index`.
+    pub struct FlowRef {
+        pub slot: u32,
+        pub generation: u32,
+        /// A [`Form`].
+        pub form: u8,
+        /// A request's source is the key's first end.
+        pub client_first: u8,
+        pub _pad: [u8; 2],
+    }
+}
+
+/// The keys that one flow can have in `flow_index`.
+pub const KEYS_PER_FLOW: u32 = 3;
+
+/// The slots that one run of the `sweep` program looks at.
+pub const SWEEP_SLOTS: u32 = 64;
+
+/// Where the `adopt` program finds its flow in the frame that it is given.
+pub const ADOPTED_FLOW_OFFSET: usize = 16;
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::net::UDP;
+
+    #[test]
+    fn a_translated_key_serves_both_directions_and_a_dialled_key_one() {
+        for (from, to) in [
+            ("10.0.0.1:53", "10.0.0.2:53"),
+            ("[fd01::1]:53", "[fd02::1]:53"),
+            ("10.0.0.1:9", "10.0.0.1:8"),
+        ] {
+            let request = Tuple::between(UDP, from.parse().unwrap(), to.parse().unwrap());
+            let (key, in_order) = FlowKey::of(&request, Form::Inside);
+            assert_eq!(
+                FlowKey::of(&request.reversed(), Form::Wire),
+                (key, !in_order)
+            );
+            assert_ne!(
+                FlowKey::of(&request, Form::Dialled).0,
+                FlowKey::of(&request.reversed(), Form::Dialled).0
+            );
+        }
+    }
+
+    #[test]
+    fn a_udp_flow_is_live_only_once_it_is_an_answered_stream() {
+        let mut flow = Flow {
+            protocol: UDP,
+            ..Flow::default()
+        };
+        flow.last_seen = flow.opened.plus(5 * SECOND);
+        assert_eq!((flow.is_live(), flow.timeout()), (false, 30 * SECOND));
+        flow.tcp.server_sent = 1;
+        assert_eq!((flow.is_live(), flow.timeout()), (true, 120 * SECOND));
+        assert!(!flow.is_expired(flow.last_seen.plus(120 * SECOND)));
+        assert!(flow.is_expired(flow.last_seen.plus(121 * SECOND)));
+        flow.last_seen = flow.opened.plus(SECOND);
+        assert!(!flow.is_live());
+    }
+}

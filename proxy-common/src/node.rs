@@ -1,0 +1,136 @@
+//! What the kernel programs know of the node that they run on.
+
+use crate::net::{Ip, Subnet};
+use crate::policy::Source;
+use crate::service::NodeId;
+use crate::time::{Moment, SECOND};
+
+/// The loopback device has this index in every network namespace.
+pub const LOOPBACK_INDEX: u32 = 1;
+
+/// The number of sidecar ports that the socket hook looks for.
+pub const MESH_PORTS: usize = 4;
+
+stored! { 96,
+    /// The one value of `settings`.
+    pub struct Settings {
+        pub pods_v4: Subnet,
+        pub pods_v6: Subnet,
+        /// Identifies the node's own network namespace.
+        pub host_netns_cookie: u64,
+        /// Outbound ports of mesh sidecars, ended by a zero.
+        pub mesh_ports: [u16; MESH_PORTS],
+        pub first_snat_port: u16,
+        pub snat_ports: u16,
+        /// Pods are told by [`Device::leads_to_pods`], not by their address.
+        pub detect_by_device: u8,
+        pub masquerade_all: u8,
+        /// The socket hook serves only the node's own namespace.
+        pub shortcut_host_only: u8,
+        /// The kernel's file system clients lose the address that they dialled
+        /// if a socket hook changes it, as they do before Linux 6.6.
+        pub shortcut_spares_mounts: u8,
+        pub _pad: [u8; 8],
+    }
+}
+
+impl Settings {
+    /// `from_pod_device`: the client's packet came in by a device that leads to pods.
+    #[inline(always)]
+    pub fn detect(&self, client: Ip, from_pod_device: bool) -> Source {
+        let pods = if client.is_v4() {
+            &self.pods_v4
+        } else {
+            &self.pods_v6
+        };
+        let is_pod = if self.detect_by_device != 0 {
+            from_pod_device
+        } else if pods.is_set() {
+            pods.contains(client)
+        } else {
+            return Source::Unknown;
+        };
+        if is_pod { Source::Pod } else { Source::NotPod }
+    }
+}
+
+stored! { 4,
+    /// A value of `signals`, an array indexed by [`Signal`]. Each has one
+    /// writer, and is written whole.
+    pub struct SignalValue {
+        pub value: u32,
+    }
+}
+
+coded! {
+    pub enum Signal {
+        /// Changes after each write that may take a backend from a UDP flow,
+        /// so that flows check their backend only then.
+        ServiceEpoch = 0 as "service epoch",
+        /// The same, for a change of the node's addresses.
+        AddressEpoch = 1 as "address epoch",
+        /// The [`Moment`] until which detours hold. The agent keeps renewing
+        /// it, so an ejection ends by itself if the agent dies.
+        DetourLease = 2 as "detour lease",
+    }
+}
+
+/// The longest that the detour lease is granted for.
+pub const DETOUR_LEASE: u32 = 10 * SECOND;
+
+stored! { 48,
+    /// Value of `devices`, by interface index.
+    pub struct Device {
+        /// What a packet that leaves by this device is masqueraded to.
+        pub source_v4: Ip,
+        pub source_v6: Ip,
+        /// The index of the bridge that this is a port of, or zero.
+        pub bridge: u32,
+        /// The id of the namespace at its far end, or [`Device::NO_PEER`].
+        pub peer_netns: i32,
+        pub leads_to_pods: u8,
+        pub _pad: [u8; 7],
+    }
+}
+
+impl Device {
+    /// As a namespace id, this names the node's own.
+    pub const NO_PEER: i32 = -1;
+
+    /// The masquerade address for packets to `destination`.
+    #[inline(always)]
+    pub fn source_for(&self, destination: Ip) -> Ip {
+        if destination.is_v4() {
+            self.source_v4
+        } else {
+            self.source_v6
+        }
+    }
+}
+
+stored! { 2,
+    /// Value of `node_addrs`, which holds each of the node's own addresses.
+    pub struct NodeAddress {
+        pub serves_node_ports: u8,
+        /// A ClusterIP with this address is left to whoever bound it.
+        pub overrides_cluster_ip: u8,
+    }
+}
+
+stored! { 8,
+    /// A cell of `handshakes`, which tells the agent of unanswered connections.
+    pub struct Handshake {
+        /// The node of the backend last dialled in this cell.
+        pub node: NodeId,
+        /// When the oldest unanswered attempt began, or zero.
+        pub waiting_since: Moment,
+    }
+}
+
+pub const HANDSHAKE_CELLS: usize = 4096;
+
+/// The cell of a backend. Its address is all that its answer carries.
+#[inline(always)]
+pub fn handshake_cell(backend: Ip) -> u32 {
+    (backend.hash_with(0) >> (64 - HANDSHAKE_CELLS.ilog2())) as u32
+}

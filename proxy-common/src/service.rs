@@ -1,0 +1,363 @@
+//! Services as the kernel sees them: frontends that lead to sets of backends.
+
+use crate::net::{Ip, mix};
+use crate::time::Moment;
+
+stored! { 8,
+    /// One port of one Service in one family. It is a digest of those names,
+    /// so every agent arrives at the same one with nothing to remember.
+    pub struct PortId {
+        pub id: u64,
+    }
+}
+
+impl PortId {
+    /// Belongs to no Service.
+    pub const NONE: Self = Self { id: 0 };
+}
+
+stored! { 4,
+    /// A digest of another node's name.
+    pub struct NodeId {
+        pub id: u32,
+    }
+}
+
+impl NodeId {
+    /// This node.
+    pub const LOCAL: Self = Self { id: 0 };
+    /// An endpoint that names no node.
+    pub const UNKNOWN: Self = Self { id: 1 };
+
+    #[inline(always)]
+    pub const fn is_remote(self) -> bool {
+        self.id > Self::UNKNOWN.id
+    }
+}
+
+coded! {
+    /// In order of precedence, when two Services claim one address.
+    pub enum FrontendKind {
+        ClusterIp = 0 as "ClusterIP",
+        NodePort = 1 as "NodePort",
+        LoadBalancer = 2 as "LoadBalancer",
+        ExternalIp = 3 as "ExternalIP",
+    }
+}
+
+coded! {
+    pub enum Scheduler {
+        Random = 0 as "random",
+        RoundRobin = 1 as "round-robin",
+        LeastConnection = 2 as "least-connection",
+        Maglev = 3 as "maglev",
+    }
+}
+
+coded! {
+    /// The backend sets that a port can have.
+    pub enum Set {
+        Cluster = 0 as "cluster",
+        Local = 1 as "local",
+        /// Stands in for `Cluster` while nodes are ejected.
+        Detour = 2 as "detour",
+    }
+}
+
+impl Set {
+    /// This set's bit in [`Member::sets`].
+    #[inline(always)]
+    pub const fn bit(self) -> u8 {
+        1 << self as u8
+    }
+}
+
+stored! { 24,
+    /// Key of `services`. A NodePort has its family's unspecified address.
+    pub struct FrontendKey {
+        pub address: Ip,
+        pub port: u16,
+        pub protocol: u8,
+        pub _pad: [u8; 5],
+    }
+}
+
+impl FrontendKey {
+    #[inline(always)]
+    pub fn new(protocol: u8, (address, port): (Ip, u16)) -> Self {
+        Self {
+            address,
+            port,
+            protocol,
+            _pad: [0; 5],
+        }
+    }
+
+    #[inline(always)]
+    pub fn hash(&self) -> u64 {
+        self.address
+            .hash_with(u64::from(self.port) << 8 | u64::from(self.protocol))
+    }
+
+    /// See [`Frontend::tag`].
+    #[inline(always)]
+    pub fn tag(&self) -> u32 {
+        (self.hash() >> 32) as u32
+    }
+}
+
+stored! { 40,
+    /// Value of `services`.
+    pub struct Frontend {
+        /// A hash of the key. The kernel reuses a replaced entry's memory at
+        /// once, so a reader checks this after it has copied the rest.
+        pub tag: u32,
+        /// Zero without session affinity.
+        pub affinity_seconds: u32,
+        pub service_port: PortId,
+        pub cluster_backends: u32,
+        pub local_backends: u32,
+        pub detour_backends: u32,
+        /// The port of a backend on this node, or zero. A pod that listens on
+        /// it may be about to reach itself.
+        pub hairpin_port: u16,
+        /// A [`FrontendKind`].
+        pub kind: u8,
+        /// The traffic policy for this kind of frontend is Local.
+        pub local_policy: u8,
+        /// An empty set drops if this is set, and refuses otherwise.
+        pub has_endpoints: u8,
+        /// Clients must be in `ranges`.
+        pub restricted: u8,
+        /// A [`Scheduler`].
+        pub scheduler: u8,
+        pub _pad: [u8; 5],
+    }
+}
+
+impl Frontend {
+    #[inline(always)]
+    pub const fn kind(&self) -> FrontendKind {
+        FrontendKind::from_code(self.kind)
+    }
+
+    #[inline(always)]
+    pub const fn scheduler(&self) -> Scheduler {
+        Scheduler::from_code(self.scheduler)
+    }
+
+    /// The number of slots in `set`.
+    #[inline(always)]
+    pub const fn slots(&self, set: Set) -> u32 {
+        match set {
+            Set::Cluster => self.cluster_backends,
+            Set::Local => self.local_backends,
+            Set::Detour => self.detour_backends,
+        }
+    }
+}
+
+stored! { 16,
+    /// Key of `backends`. A set's slots are numbered from zero, with no gaps.
+    pub struct BackendKey {
+        pub service_port: PortId,
+        /// A [`Set`].
+        pub set: u32,
+        pub slot: u32,
+    }
+}
+
+impl BackendKey {
+    #[inline(always)]
+    pub const fn new(service_port: PortId, set: Set, slot: u32) -> Self {
+        Self {
+            service_port,
+            set: set as u32,
+            slot,
+        }
+    }
+}
+
+stored! { 24,
+    /// Value of `backends`.
+    pub struct Backend {
+        /// Part of the key's [`PortId`], for the same reason as [`Frontend::tag`].
+        pub tag: u16,
+        pub port: u16,
+        pub node: NodeId,
+        pub address: Ip,
+    }
+}
+
+impl Backend {
+    #[inline(always)]
+    pub const fn tag_of(service_port: PortId) -> u16 {
+        service_port.id as u16
+    }
+
+    #[inline(always)]
+    pub fn endpoint(&self) -> (Ip, u16) {
+        (self.address, self.port)
+    }
+}
+
+stored! { 32,
+    /// Key of `members` and `loads`: a backend of a port, by its address.
+    pub struct MemberKey {
+        pub service_port: PortId,
+        pub address: Ip,
+        pub port: u16,
+        pub _pad: [u8; 6],
+    }
+}
+
+impl MemberKey {
+    #[inline(always)]
+    pub fn new(service_port: PortId, (address, port): (Ip, u16)) -> Self {
+        Self {
+            service_port,
+            address,
+            port,
+            _pad: [0; 6],
+        }
+    }
+
+    /// The entry of `loads` that counts a port's round-robin turns.
+    #[inline(always)]
+    pub fn turns(service_port: PortId) -> Self {
+        Self::new(service_port, (Ip::default(), 0))
+    }
+}
+
+stored! { 4,
+    /// Value of `members`. Only UDP ports and ports with affinity have them:
+    /// nothing else asks after a backend that it has already chosen.
+    pub struct Member {
+        /// [`Set::bit`] of each set that holds it.
+        pub sets: u8,
+        /// UDP flows stay with it.
+        pub serving: u8,
+        pub protocol: u8,
+        pub _pad: u8,
+    }
+}
+
+stored! { 4,
+    /// Value of `loads`. The agent makes the entry, and the kernel counts.
+    pub struct Load {
+        pub connections: u32,
+    }
+}
+
+stored! { 24,
+    /// Key of `affinity`.
+    pub struct AffinityKey {
+        pub service_port: PortId,
+        pub client: Ip,
+    }
+}
+
+stored! { 32,
+    /// Value of `affinity`.
+    pub struct Affinity {
+        pub backend: Backend,
+        pub expires: Moment,
+        pub _pad: u32,
+    }
+}
+
+/// The API's longest affinity timeout.
+pub const LONGEST_AFFINITY_SECONDS: u32 = 86_400;
+
+impl Affinity {
+    #[inline(always)]
+    pub const fn is_live(&self, now: Moment) -> bool {
+        now.is_before(
+            self.expires,
+            (LONGEST_AFFINITY_SECONDS + 1) * crate::time::SECOND,
+        )
+    }
+}
+
+stored! { 28,
+    /// Key of the `ranges` prefix trie: a port's allowed sources or, under
+    /// [`PortId::NONE`], the cluster's Service ranges.
+    pub struct RangeKey {
+        /// Counts the 64 bits of `service_port` too.
+        pub prefix_len: u32,
+        pub service_port: [u32; 2],
+        pub network: [u8; 16],
+    }
+}
+
+impl RangeKey {
+    /// `prefix_len` is of the stored, 128-bit form of `network`.
+    #[inline(always)]
+    pub fn new(service_port: PortId, network: Ip, prefix_len: u32) -> Self {
+        Self {
+            prefix_len: 64 + prefix_len,
+            service_port: bytemuck::cast(service_port),
+            network: network.octets,
+        }
+    }
+
+    pub fn owner(&self) -> PortId {
+        bytemuck::cast(self.service_port)
+    }
+}
+
+stored! { 1,
+    /// Value of `cluster_ips`.
+    pub struct ClusterIp {
+        /// Another proxy serves it, so its traffic is left alone. Otherwise
+        /// its undefined ports are refused.
+        pub foreign: u8,
+    }
+}
+
+stored! { 192,
+    /// Value of `names`: `namespace/name:port`, padded with zeros. The kernel
+    /// programs never read it; it lets tools work with the API server down.
+    pub struct PortName {
+        pub text: [u8; 192],
+    }
+}
+
+impl PortName {
+    pub fn new(name: &str) -> Self {
+        let mut stored = Self::default();
+        let len = name.floor_char_boundary(stored.text.len());
+        stored.text[..len].copy_from_slice(&name.as_bytes()[..len]);
+        stored
+    }
+
+    pub fn as_str(&self) -> &str {
+        let text = self
+            .text
+            .utf8_chunks()
+            .next()
+            .map_or("", |chunk| chunk.valid());
+        text.trim_end_matches('\0')
+    }
+}
+
+/// The most backends that a scheduler compares for one connection.
+pub const COMPARED_BACKENDS: u32 = 32;
+
+/// The number of buckets that consistent hashing sorts clients into.
+pub const HASH_BUCKETS: u32 = 16_381;
+
+#[inline(always)]
+pub fn hash_bucket(client: Ip) -> u32 {
+    (mix(client.hash_with(0)) >> 32) as u32 % HASH_BUCKETS
+}
+
+/// A bucket belongs to the backend that scores highest for it. The kernel
+/// scores small sets on the spot; for larger ones the agent stores each
+/// bucket's winner. Both agree, so crossing that size moves no extra client.
+#[inline(always)]
+pub fn hash_score(bucket: u32, (address, port): (Ip, u16)) -> u64 {
+    mix(mix(
+        address.hash_with(port.into()) ^ mix(u64::from(bucket) + 1)
+    ))
+}
