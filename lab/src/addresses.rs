@@ -95,6 +95,11 @@ pub(crate) fn pod_cidrs(node: u8) -> [String; 2] {
     [format!("{v4}/16"), format!("{v6}/64")]
 }
 
+/// An address on the private link behind a pod.
+pub(crate) fn guest(number: u16) -> Ips {
+    numbered([172, 16], [0xfd00, 0x172, 0, 0], number)
+}
+
 pub(crate) fn cluster_ip(number: u16) -> Ips {
     numbered([10, 96], [0xfd00, 0x96, 0, 0], number)
 }

@@ -209,6 +209,12 @@ impl Cluster {
         let number = self.outsiders.next();
         let ips = addresses::underlay(number);
         let host = Host::create(name, ips, None, &self.site.unhooked_cgroup)?;
+        // Like a router, it keeps to its routes when a node suggests another.
+        host.sysctl(&[
+            ("ipv4/conf/all/accept_redirects", "0"),
+            ("ipv4/conf/default/accept_redirects", "0"),
+            ("ipv6/conf/default/accept_redirects", "0"),
+        ])?;
         self.site.plug_in(&host, &format!("outside-{number}"))?;
         Ok(host)
     }

@@ -66,11 +66,7 @@ impl Cni {
         if self == Self::Vxlan {
             return set_up_vxlan(node, index, peers);
         }
-        let routes = peers.map(|peer| {
-            let ([cidr4, cidr6], Ips { v4, v6 }) =
-                (addresses::pod_cidrs(peer), addresses::node(peer));
-            format!("route add {cidr4} via {v4}\nroute add {cidr6} via {v6}\n")
-        });
+        let routes = peers.map(routes_to_pods);
         node.ip(&routes.collect::<String>()).map(drop)
     }
 
@@ -109,6 +105,12 @@ impl Cni {
         }
         Ok(())
     }
+}
+
+/// The commands that route a node's pod addresses to that node.
+pub(crate) fn routes_to_pods(node: u8) -> String {
+    let ([cidr4, cidr6], Ips { v4, v6 }) = (addresses::pod_cidrs(node), addresses::node(node));
+    format!("route add {cidr4} via {v4}\nroute add {cidr6} via {v6}\n")
 }
 
 /// The commands that bring up `eth0` on a shared /16 and /64, behind `gateway`.

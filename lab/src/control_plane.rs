@@ -31,8 +31,16 @@ impl ControlPlane {
     pub const PORT: u16 = 6443;
 
     pub(crate) fn start(host: &Host, dir: &Path, logs: &Path) -> Result<Self> {
+        #[allow(
+            deprecated,
+            reason = "the agent uses ring, and the other provider is minutes of C to build"
+        )]
+        let ring = rustls::crypto::ring::default_provider();
         // The server makes its own certificate, and nothing else can answer in a sealed lab.
-        let tls = TlsConfig::builder().disable_verification(true).build();
+        let tls = TlsConfig::builder()
+            .unversioned_rustls_crypto_provider(ring.into())
+            .disable_verification(true)
+            .build();
         let client = ureq::Agent::config_builder()
             .tls_config(tls)
             .proxy(None)

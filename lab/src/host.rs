@@ -118,7 +118,7 @@ impl Host {
 
     fn feed(&self, command: &mut Command, input: &str) -> Result<String> {
         let output = self.enter(|| {
-            let mut child = command
+            let mut child = without_http_proxy(command)
                 .stdin(Stdio::piped())
                 .stdout(Stdio::piped())
                 .stderr(Stdio::piped())
@@ -148,10 +148,8 @@ impl Host {
             .stdin(Stdio::null())
             .stdout(file.try_clone()?)
             .stderr(file);
-        // The machine's own HTTP proxy is out of the lab's reach.
-        command.env("NO_PROXY", "*").env("no_proxy", "*");
         let child = self
-            .enter(|| Ok(command.spawn()?))
+            .enter(|| Ok(without_http_proxy(command).spawn()?))
             .with_context(|| format!("starting {:?} on {self}", command.get_program()))?;
         Ok(Process {
             child,
@@ -198,6 +196,14 @@ impl fmt::Display for Host {
             None => write!(f, "{} ({})", self.name, self.ips.v4),
         }
     }
+}
+
+/// The machine's own HTTP proxy is out of the lab's reach.
+fn without_http_proxy(command: &mut Command) -> &mut Command {
+    for name in ["http_proxy", "https_proxy", "all_proxy"] {
+        command.env_remove(name).env_remove(name.to_uppercase());
+    }
+    command
 }
 
 /// Namespaces and cgroups are changed only on threads that end with the job.

@@ -59,7 +59,7 @@ pub use seal::{preflight, seal};
 pub use service::Service;
 pub use spec::{Endpoint, Kind, Policy, Port, Spec, sctp, tcp, udp};
 pub use target::{Protocol, Target, Targets};
-pub use wait::{PATIENCE, SILENCE, eventually, in_parallel, within};
+pub use wait::{PATIENCE, SILENCE, eventually, in_parallel, meanwhile, within};
 
 /// Locks a mutex even if a failed scenario poisoned it: the others still have to run.
 fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {

@@ -55,6 +55,8 @@ impl Node {
         site.plug_in(&host, &name)?;
         site.cni.set_up_node(&host, index, nodes)?;
         host.nft(FIREWALL)?;
+        // For the API server's answers to pods. The fabric still forwards nothing.
+        site.fabric.ip(&cni::routes_to_pods(index))?;
         Ok(Self {
             host,
             index,
@@ -107,6 +109,29 @@ impl Node {
     /// A pod whose sockets no cgroup hook sees, as under gVisor or Kata.
     pub fn unhooked_pod(&self, name: &str) -> Result<Host> {
         self.served(self.add_pod(name, &self.site.unhooked_cgroup)?)
+    }
+
+    /// A machine behind `pod`, which routes and masquerades for it as a VPN or VM pod does.
+    pub fn guest_behind(&self, pod: &Host, name: &str) -> Result<Host> {
+        let (gateway, ips) = (addresses::guest(1), addresses::guest(2));
+        let guest = Host::create(name, ips, None, &self.site.unhooked_cgroup)?;
+        pod.sysctl(&[("ipv4/ip_forward", "1"), ("ipv6/conf/all/forwarding", "1")])?;
+        pod.ip(&format!(
+            "link add guest up type veth peer name eth0 netns {}
+             address add {}/16 dev guest
+             address add {}/64 dev guest",
+            guest.netns_path(),
+            gateway.v4,
+            gateway.v6
+        ))?;
+        pod.nft(
+            "table inet guest {
+                chain out { type nat hook postrouting priority srcnat; iifname guest masquerade; }
+            }",
+        )?;
+        guest.ip(&cni::on_link(ips, gateway))?;
+        guest.wait_for_link(gateway)?;
+        Ok(guest)
     }
 
     /// A pod that shares the node's network.

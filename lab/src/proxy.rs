@@ -94,7 +94,7 @@ impl Launch {
         let kube_proxy_flags = |mode| {
             [
                 format!("--proxy-mode={mode}"),
-                "--iptables-min-sync-period=100ms".into(),
+                "--iptables-min-sync-period=300ms".into(),
             ]
         };
         match self.proxy {

@@ -5,7 +5,7 @@
 
 use std::process::ExitCode;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex, PoisonError, RwLock};
+use std::sync::{Arc, Condvar, Mutex, PoisonError, RwLock};
 
 use anyhow::{Result, anyhow};
 use libtest_mimic::{Arguments, Completion, Failed, Trial};
@@ -14,6 +14,9 @@ use crate::{Cluster, Config, Source, lock, seal};
 
 /// Scenarios mostly wait, so this is well above the number of cores.
 const SIDE_BY_SIDE: usize = 16;
+
+/// A second cluster uses the time that the first spends waiting. More would only starve both.
+const CLUSTERS_AT_ONCE: usize = 2;
 
 /// A story told on a cluster. [`scenario!`](crate::scenario) makes one from a function.
 #[derive(Clone)]
@@ -90,10 +93,13 @@ pub fn run(configs: &[Config], scenarios: &[Scenario]) -> ExitCode {
     libtest_mimic::run(&arguments, trials).exit_code()
 }
 
+/// A cluster, or why there is none.
+type Started = Result<Arc<Cluster>, String>;
+
 /// One configuration's cluster, which lives from its first scenario to its last.
 struct Stage {
     config: Config,
-    cluster: Mutex<Option<Result<Arc<Cluster>, String>>>,
+    cluster: Mutex<Option<(Started, Permit)>>,
     turn: RwLock<()>,
     unfinished: AtomicUsize,
 }
@@ -143,12 +149,25 @@ impl Stage {
     fn cluster(&self) -> Result<Arc<Cluster>> {
         let start = || {
             let cluster = Cluster::start(self.config.clone())?;
+            if !self.config.launch.proxy.is_ours() {
+                // kube-proxy reads all of conntrack at each sync, and most of it is closed probes.
+                for node in cluster.nodes() {
+                    node.sysctl(&[("netfilter/nf_conntrack_tcp_timeout_time_wait", "1")])?;
+                }
+            }
             let settled = cluster.settle();
             settled.map_err(|error| anyhow!("{error:#}\n{}", cluster.log_tails()))?;
             Ok(Arc::new(cluster))
         };
-        lock(&self.cluster)
-            .get_or_insert_with(|| start().map_err(|error: anyhow::Error| format!("{error:#}")))
+        let mut slot = lock(&self.cluster);
+        let (cluster, _) = slot.get_or_insert_with(|| {
+            let permit = Permit::wait();
+            (
+                start().map_err(|error: anyhow::Error| format!("{error:#}")),
+                permit,
+            )
+        });
+        cluster
             .clone()
             .map_err(|error| anyhow!("the cluster did not start: {error}"))
     }
@@ -165,5 +184,27 @@ impl Stage {
             }
         }
         cluster.settle()
+    }
+}
+
+/// The right to run one of [`CLUSTERS_AT_ONCE`].
+struct Permit;
+
+static PERMITS_OUT: Mutex<usize> = Mutex::new(0);
+static PERMIT_RETURNED: Condvar = Condvar::new();
+
+impl Permit {
+    fn wait() -> Self {
+        *PERMIT_RETURNED
+            .wait_while(lock(&PERMITS_OUT), |out| *out == CLUSTERS_AT_ONCE)
+            .unwrap_or_else(PoisonError::into_inner) += 1;
+        Self
+    }
+}
+
+impl Drop for Permit {
+    fn drop(&mut self) {
+        *lock(&PERMITS_OUT) -= 1;
+        PERMIT_RETURNED.notify_one();
     }
 }

@@ -1,5 +1,6 @@
 //! Waiting on conditions, and doing several slow things at once.
 
+use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 use std::{panic, thread};
 
@@ -45,6 +46,32 @@ pub fn in_parallel<I: Send, T: Send>(
             .map(|item| scope.spawn(move || job(item)))
             .collect();
         threads.into_iter().map(join).collect()
+    })
+}
+
+/// Repeats `job` in the background, `pause` apart, from before `story` starts until after it ends
+/// (for ten minutes at most), and returns what each repetition gave.
+pub fn meanwhile<T: Send>(
+    pause: Duration,
+    mut job: impl FnMut() -> T + Send,
+    story: impl FnOnce() -> Result<()>,
+) -> Result<Vec<T>> {
+    let deadline = Instant::now() + Duration::from_secs(600);
+    let mut results = vec![job()];
+    thread::scope(|scope| {
+        let (running, ended) = mpsc::channel::<()>();
+        let background = scope.spawn(move || {
+            loop {
+                let is_last = ended.recv_timeout(pause) != Err(RecvTimeoutError::Timeout);
+                results.push(job());
+                if is_last || Instant::now() > deadline {
+                    return results;
+                }
+            }
+        });
+        let outcome = story();
+        drop(running);
+        outcome.map(|()| join(background))
     })
 }
 

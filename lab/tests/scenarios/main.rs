@@ -1,22 +1,56 @@
 //! Every scenario, on every shape of pod network, under this proxy and under the real kube-proxy.
 
+mod affinity;
+mod balancer;
+mod clients;
 mod clusterip;
+mod distribution;
+mod edits;
+mod endpoints;
+mod external_policy;
+mod internal_policy;
+mod manifests;
+mod nodeport;
+mod programs;
+mod restarts;
+mod tcp;
+mod udp;
+mod ways;
 
 use std::process::ExitCode;
 
-use lab::{Cni, Config, Proxy, SocketLb};
+use lab::{Cni, Config, Proxy, SocketLb, Source};
 
 fn main() -> ExitCode {
     let mut configs = Vec::new();
     for cni in Cni::ALL {
-        configs
-            .extend([SocketLb::All, SocketLb::Off].map(|mode| Config::new(cni, Proxy::Ours(mode))));
+        configs.push(Config::new(cni, Proxy::Ours(SocketLb::All)));
+        configs.push(Config::new(cni, Proxy::Ours(SocketLb::Off)));
     }
-    configs.extend(
-        [Cni::Routed, Cni::Bridge, Cni::Vxlan].map(|cni| Config::new(cni, Proxy::Nftables)),
-    );
-    configs.push(Config::new(Cni::Routed, Proxy::Iptables));
+    configs.push(Config {
+        source: Source::Manifests,
+        ..Config::new(Cni::Routed, Proxy::Ours(SocketLb::Host))
+    });
+    configs.push(Config::new(Cni::Routed, Proxy::Nftables));
+    configs.push(Config::new(Cni::Vxlan, Proxy::Iptables));
 
-    let scenarios = [clusterip::scenarios()];
+    // The topics with the longest stories come first, so that the short ones fill in around them.
+    let scenarios = [
+        balancer::scenarios(),
+        udp::scenarios(),
+        external_policy::scenarios(),
+        programs::scenarios(),
+        edits::scenarios(),
+        endpoints::scenarios(),
+        affinity::scenarios(),
+        clusterip::scenarios(),
+        nodeport::scenarios(),
+        distribution::scenarios(),
+        internal_policy::scenarios(),
+        tcp::scenarios(),
+        clients::scenarios(),
+        manifests::scenarios(),
+        restarts::scenarios(),
+    ];
     lab::suite::run(&configs, &scenarios.concat())
 }
