@@ -31,8 +31,13 @@ Each task fetches what it lacks. Those marked * need root.
   demo [ARGS]    * Show a ClusterIP at work, with no Kubernetes
   bench [ARGS]   * Measure the agent beside kube-proxy
   chaos [ARGS]   * Break things under load, beside kube-proxy
-  vm [--kernel 6.1|6.12] [--accel tcg|kvm] [--timeout SECONDS] [-- COMMAND]
-                   Run the datapath tests, or COMMAND, in a QEMU guest
+  vm [OPTIONS]     Run the datapath tests in a QEMU guest
+      -- COMMAND           Run this instead
+      --kubelet          * Instead, run the shipped image and manifest under a kubelet
+      --kernel 6.1|6.12    [default: 6.1]
+      --accel tcg|kvm      [default: tcg]
+      --timeout SECONDS    [default: 1800]
+      --tap DEVICE         Give the guest a network device
 ";
 
 fn main() -> ExitCode {

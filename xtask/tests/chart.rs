@@ -1,4 +1,4 @@
-//! The Helm chart, and the manifest that is made from it.
+//! The Helm chart, the manifest that is made from it, and its alerts.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -80,4 +80,30 @@ fn values_that_cannot_work_are_refused_by_name() {
         let error = render(&format!("--set {setting}")).unwrap_err().to_string();
         assert!(error.contains(cause), "{setting}: {error}");
     }
+}
+
+#[test]
+fn each_alert_fires_for_its_fault_and_not_for_a_healthy_node() -> Result<()> {
+    for arguments in [
+        ["check", "rules", "deploy/chart/monitoring/alerts.yaml"],
+        ["test", "rules", "deploy/tests/alerts.yaml"],
+    ] {
+        let report = capture(
+            Command::new("promtool")
+                .args(arguments)
+                .current_dir(workspace()),
+        )?;
+        assert!(report.contains("SUCCESS"), "{report}");
+    }
+
+    let cases = include_str!("../../deploy/tests/alerts.yaml");
+    for line in include_str!("../../deploy/chart/monitoring/alerts.yaml").lines() {
+        if let Some(alert) = line.trim().strip_prefix("- alert: ") {
+            assert!(
+                cases.contains(&format!("alertname: {alert}\n")),
+                "{alert} has no test"
+            );
+        }
+    }
+    Ok(())
 }

@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result};
@@ -15,22 +15,40 @@ use crate::host;
 /// Under `localhost`, so that a node without the image never pulls a stranger's.
 pub const NAME: &str = concat!("localhost/ebpf-proxy:", env!("CARGO_PKG_VERSION"));
 
-const PROGRAM: &str = "usr/local/bin/ebpf-proxy";
+pub struct Image {
+    pub name: &'static str,
+    /// Its one program, and where the image keeps it.
+    pub program: (PathBuf, &'static str),
+    pub default_arguments: &'static [&'static str],
+    /// Other files, each with its place in the image.
+    pub files: Vec<(PathBuf, &'static str)>,
+}
 
-pub fn write(binary: &Path, workspace: &Path, archive: &Path) -> Result<()> {
+impl Image {
+    pub fn of_agent(binary: &Path, workspace: &Path) -> Self {
+        Self {
+            name: NAME,
+            program: (binary.to_owned(), "usr/local/bin/ebpf-proxy"),
+            default_arguments: &[],
+            files: [
+                ("deploy/image/nsswitch.conf", "etc/nsswitch.conf"),
+                ("LICENSE-APACHE", "licenses/LICENSE-APACHE"),
+                ("LICENSE-MIT", "licenses/LICENSE-MIT"),
+            ]
+            .map(|(source, place)| (workspace.join(source), place))
+            .into(),
+        }
+    }
+}
+
+pub fn write(image: &Image, archive: &Path) -> Result<()> {
     let scratch = tempfile::tempdir()?;
     let (files, layout) = (scratch.path().join("files"), scratch.path().join("layout"));
     fs::create_dir_all(layout.join("blobs/sha256"))?;
 
-    place(binary, &files.join(PROGRAM), 0o755)?;
-    let nsswitch = workspace.join("deploy/image/nsswitch.conf");
-    place(&nsswitch, &files.join("etc/nsswitch.conf"), 0o644)?;
-    for name in ["LICENSE-APACHE", "LICENSE-MIT"] {
-        place(
-            &workspace.join(name),
-            &files.join("licenses").join(name),
-            0o644,
-        )?;
+    place(&image.program.0, &files.join(image.program.1), 0o755)?;
+    for (source, path) in &image.files {
+        place(source, &files.join(path), 0o644)?;
     }
     let layer_tar = scratch.path().join("layer.tar");
     tar(&files, &layer_tar)?;
@@ -46,7 +64,7 @@ pub fn write(binary: &Path, workspace: &Path, archive: &Path) -> Result<()> {
         &layer_tar.with_extension("tar.gz"),
     )?;
 
-    let config = add_json(&layout, "config.v1+json", &config(&diff_id)?)?;
+    let config = add_json(&layout, "config.v1+json", &config(image, &diff_id)?)?;
     let manifest = json!({
         "schemaVersion": 2,
         "mediaType": media_type("manifest.v1+json"),
@@ -55,14 +73,14 @@ pub fn write(binary: &Path, workspace: &Path, archive: &Path) -> Result<()> {
     });
     let mut manifest = add_json(&layout, "manifest.v1+json", &manifest)?;
     manifest["annotations"] = json!({
-        "io.containerd.image.name": NAME,
-        "org.opencontainers.image.ref.name": NAME,
+        "io.containerd.image.name": image.name,
+        "org.opencontainers.image.ref.name": image.name,
     });
 
     let index = json!({"schemaVersion": 2, "manifests": [manifest]});
     // Docker reads this one in place of the index.
     let docker_index = json!([{
-        "RepoTags": [NAME],
+        "RepoTags": [image.name],
         "Config": blob_path(&config),
         "Layers": [blob_path(&layer)],
     }]);
@@ -75,19 +93,15 @@ pub fn write(binary: &Path, workspace: &Path, archive: &Path) -> Result<()> {
     tar(&layout, archive)
 }
 
-fn config(diff_id: &str) -> Result<Value> {
+fn config(image: &Image, diff_id: &str) -> Result<Value> {
     Ok(json!({
         "os": "linux",
         "architecture": host::go_architecture()?,
         "rootfs": {"type": "layers", "diff_ids": [diff_id]},
         "config": {
-            "Entrypoint": [format!("/{PROGRAM}")],
+            "Entrypoint": [format!("/{}", image.program.1)],
+            "Cmd": image.default_arguments,
             "Env": ["PATH=/usr/local/bin"],
-            "Labels": {
-                "org.opencontainers.image.title": "ebpf-proxy",
-                "org.opencontainers.image.version": env!("CARGO_PKG_VERSION"),
-                "org.opencontainers.image.licenses": env!("CARGO_PKG_LICENSE"),
-            },
         },
     }))
 }
@@ -153,18 +167,13 @@ fn blob_path(descriptor: &Value) -> String {
 
 #[cfg(test)]
 mod tests {
-    use std::path::PathBuf;
-
     use super::*;
 
     fn pack(dir: &Path, name: &str) -> Result<PathBuf> {
         let (binary, archive) = (dir.join("binary"), dir.join(name));
         fs::write(&binary, "#!/bin/sh\necho unpacked\n")?;
-        write(
-            &binary,
-            &Path::new(env!("CARGO_MANIFEST_DIR")).join(".."),
-            &archive,
-        )?;
+        let workspace = Path::new(env!("CARGO_MANIFEST_DIR")).join("..");
+        write(&Image::of_agent(&binary, &workspace), &archive)?;
         Ok(archive)
     }
 

@@ -1,6 +1,6 @@
 //! What is shipped: one static binary, and an image of it.
 
-mod image;
+pub mod image;
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, ensure};
 use toolchain::process;
 
+use self::image::Image;
 use crate::announce;
 use crate::digest::sha256;
 use crate::workspace::Workspace;
@@ -15,6 +16,11 @@ use crate::workspace::Workspace;
 const IMAGE_SIZE_LIMIT: u64 = 20_000_000;
 
 pub fn run(workspace: &Workspace) -> Result<()> {
+    build(workspace).map(drop)
+}
+
+/// Returns the image's path.
+pub fn build(workspace: &Workspace) -> Result<PathBuf> {
     let built = build_static(workspace)?;
     let dir = workspace.target_dir.join("package");
     fs::create_dir_all(&dir)?;
@@ -23,7 +29,7 @@ pub fn run(workspace: &Workspace) -> Result<()> {
 
     announce(&format!("Packing the image {}", image::NAME));
     let archive = dir.join("ebpf-proxy-image.tar");
-    image::write(&binary, &workspace.root, &archive)?;
+    image::write(&Image::of_agent(&binary, &workspace.root), &archive)?;
     let size = archive.metadata()?.len();
     ensure!(
         size < IMAGE_SIZE_LIMIT,
@@ -36,7 +42,8 @@ pub fn run(workspace: &Workspace) -> Result<()> {
         checksums += &format!("{}  {name}\n", sha256(file)?);
         report(file)?;
     }
-    Ok(fs::write(dir.join("SHA256SUMS"), checksums)?)
+    fs::write(dir.join("SHA256SUMS"), checksums)?;
+    Ok(archive)
 }
 
 fn build_static(workspace: &Workspace) -> Result<PathBuf> {

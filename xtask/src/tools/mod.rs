@@ -10,7 +10,7 @@ use std::{env, panic, thread};
 use anyhow::{Context, Result};
 use toolchain::process::is_executable;
 
-use self::release::{COREDNS, HELM, KUBERNETES, PROMETHEUS, Release};
+use self::release::{COREDNS, HELM, KUBERNETES, KUBERNETES_WORKLOADS, PROMETHEUS, Release};
 
 pub struct Tool {
     program: &'static str,
@@ -43,6 +43,13 @@ pub const CLUSTER: &[Tool] = &[
     released("kube-apiserver", &KUBERNETES),
     released("kube-proxy", &KUBERNETES),
     released("kubectl", &KUBERNETES),
+];
+
+/// What turns a DaemonSet into running pods.
+pub const WORKLOADS: &[Tool] = &[
+    released("kube-controller-manager", &KUBERNETES_WORKLOADS),
+    released("kube-scheduler", &KUBERNETES_WORKLOADS),
+    released("kubelet", &KUBERNETES_WORKLOADS),
 ];
 
 /// What checks the files in `deploy/`.

@@ -41,17 +41,34 @@ enum Form {
     },
 }
 
+const KUBERNETES_VERSION: &str = "1.34.3";
+
 pub const KUBERNETES: Release = Release {
     name: "kubernetes",
-    version: "1.34.3",
+    version: KUBERNETES_VERSION,
     package: Package::Conda(&["kubernetes-server", "kubernetes-client"]),
     downloads: |version, arch| {
-        let folder = format!("https://dl.k8s.io/release/v{version}/bin/linux/{arch}");
-        ["kube-apiserver", "kube-proxy", "kubectl"]
-            .map(|name| Download::new(format!("{folder}/{name}"), ".sha256", Form::Program))
-            .into()
+        kubernetes_programs(version, arch, ["kube-apiserver", "kube-proxy", "kubectl"])
     },
 };
+
+/// Apart from the rest, so that only those who need these download them.
+pub const KUBERNETES_WORKLOADS: Release = Release {
+    name: "kubernetes-workloads",
+    version: KUBERNETES_VERSION,
+    package: Package::Conda(&["kubernetes-server"]),
+    downloads: |version, arch| {
+        let names = ["kube-controller-manager", "kube-scheduler", "kubelet"];
+        kubernetes_programs(version, arch, names)
+    },
+};
+
+fn kubernetes_programs(version: &str, arch: &str, names: [&str; 3]) -> Vec<Download> {
+    let folder = format!("https://dl.k8s.io/release/v{version}/bin/linux/{arch}");
+    names
+        .map(|name| Download::new(format!("{folder}/{name}"), ".sha256", Form::Program))
+        .into()
+}
 
 pub const COREDNS: Release = Release {
     name: "coredns",

@@ -1,4 +1,4 @@
-//! One boot: this machine's files under another kernel, with no network device.
+//! One boot: this machine's files under another kernel.
 
 use std::ffi::OsStr;
 use std::fs;
@@ -62,6 +62,7 @@ pub struct Guest {
     series: Series,
     accelerator: String,
     timeout: Duration,
+    tap: Option<String>,
 }
 
 impl Guest {
@@ -76,6 +77,7 @@ impl Guest {
             series: options.series,
             accelerator: options.accelerator.clone(),
             timeout: options.timeout,
+            tap: options.tap.clone(),
         })
     }
 
@@ -86,20 +88,24 @@ impl Guest {
         self.write_initramfs(scratch, job)?;
 
         announce(&format!("Booting Linux {}", self.series));
+        let network = match &self.tap {
+            None => vec!["-nic".to_owned(), "none".to_owned()],
+            Some(tap) => vec![
+                "-netdev".to_owned(),
+                format!("tap,id=lab,script=no,downscript=no,ifname={tap}"),
+                "-device".to_owned(),
+                // It never boots from the network, so it needs no ROM.
+                "virtio-net-pci,netdev=lab,romfile=".to_owned(),
+            ],
+        };
         let seconds = self.timeout.as_secs();
         let status = tally.watch(
             self.qemu
                 .command(seconds)?
                 .current_dir(scratch)
                 .stdin(Stdio::null())
-                .args([
-                    "-nodefaults",
-                    "-no-reboot",
-                    "-display",
-                    "none",
-                    "-nic",
-                    "none",
-                ])
+                .args(["-nodefaults", "-no-reboot", "-display", "none"])
+                .args(&network)
                 .args(["-accel", &self.accelerator, "-smp", "2", "-m", "3G"])
                 // Programs may use any x86-64-v2 instruction. AVX is slow to emulate.
                 .args(["-cpu", "Nehalem,+rdrand"])

@@ -2,6 +2,7 @@
 
 mod guest;
 mod kernel;
+mod kubelet;
 mod qemu;
 
 use std::env;
@@ -25,6 +26,9 @@ struct Options {
     series: Series,
     accelerator: String,
     timeout: Duration,
+    /// A tap device in this network namespace, for the guest's `eth0`.
+    tap: Option<String>,
+    kubelet: bool,
     command: Vec<String>,
 }
 
@@ -35,6 +39,8 @@ impl Default for Options {
             // Emulation works everywhere. Inside another guest, KVM often does not.
             accelerator: "tcg".to_owned(),
             timeout: Duration::from_secs(1800),
+            tap: None,
+            kubelet: false,
             command: Vec::new(),
         }
     }
@@ -49,6 +55,8 @@ impl Options {
             match flag.as_str() {
                 "--kernel" => options.series = value()?.parse()?,
                 "--accel" => options.accelerator.clone_from(value()?),
+                "--tap" => options.tap = Some(value()?.clone()),
+                "--kubelet" => options.kubelet = true,
                 "--timeout" => {
                     let seconds = value()?.parse().context("--timeout takes seconds")?;
                     options.timeout = Duration::from_secs(seconds);
@@ -57,12 +65,19 @@ impl Options {
                 _ => bail!("`cargo xtask vm` has no option {flag:?}: a command goes after `--`"),
             }
         }
+        ensure!(
+            !options.kubelet || options.command.is_empty(),
+            "--kubelet runs its own test, and takes no command"
+        );
         Ok(options)
     }
 }
 
 pub fn run(workspace: &Workspace, args: &[String]) -> Result<()> {
     let options = Options::parse(args)?;
+    if options.kubelet {
+        return kubelet::run(workspace, &options);
+    }
     let guest = Guest::prepare(&options)?;
     let path = tools::provide(&[tools::NETWORK, tools::CLUSTER, tools::GUEST])?;
     let mut job = job(workspace, &path);
@@ -147,6 +162,7 @@ mod tests {
             ("--kernel 5.4", "6.1 or 6.12"),
             ("--kernel", "needs a value"),
             ("--timeout soon", "takes seconds"),
+            ("--kubelet -- ls", "takes no command"),
             ("uname", "after `--`"),
         ] {
             let error = parse(line).unwrap_err().to_string();
