@@ -5,7 +5,7 @@ use anyhow::Result;
 use lab::suite::Scenario;
 use lab::{Backend, Cluster, Endpoint, Kind, Policy, eventually, scenario};
 
-use crate::ways::{every_way_in, one_backend_per_node};
+use crate::ways::{every_way_in, one_backend_per_node, outsider_via};
 
 pub fn scenarios() -> Vec<Scenario> {
     vec![
@@ -30,7 +30,7 @@ fn clients_stay_in_their_zone_and_an_empty_zone_uses_all(c: &Cluster) -> Result<
     })?;
 
     for (node, expected) in c.nodes().iter().zip([vec![&a], vec![&b], vec![&a, &b]]) {
-        let outsider = crate::ways::outsider_via(c, &web, node)?;
+        let outsider = outsider_via(c, &web, node)?;
         node.pod("client")?
             .reaches(web.cluster_ip(80), expected.clone())?;
         node.reaches(web.cluster_ip(80), expected.clone())?;

@@ -1,8 +1,9 @@
 //! Open TCP connections, which no change to a Service may cut.
 
+use std::fs;
 use std::net::{IpAddr, SocketAddr};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use lab::suite::Scenario;
 use lab::{Cluster, Host, Kind, PATIENCE, scenario};
 use socket2::{Domain, Protocol, Socket, Type};
@@ -12,6 +13,7 @@ use crate::ways::every_way_in;
 pub fn scenarios() -> Vec<Scenario> {
     vec![
         scenario!(connections_outlive_their_endpoint_and_their_service),
+        scenario!(conntrack_keeps_a_half_closed_connection_for_an_hour),
         scenario!(a_segment_outside_the_window_resets_nothing),
     ]
 }
@@ -34,6 +36,14 @@ fn connections_outlive_their_endpoint_and_their_service(c: &Cluster) -> Result<(
     downloads.reach(&old)?;
     web.delete()?;
     downloads.reach(&old)
+}
+
+/// The CNI's own NAT relies on this setting, which the proxy makes.
+fn conntrack_keeps_a_half_closed_connection_for_an_hour(c: &Cluster) -> Result<()> {
+    const SETTING: &str = "/proc/sys/net/netfilter/nf_conntrack_tcp_timeout_close_wait";
+    let seconds = c.node(0).enter(|| Ok(fs::read_to_string(SETTING)?))?;
+    ensure!(seconds.trim() == "3600", "the timeout is {seconds}");
+    Ok(())
 }
 
 /// If such a segment reached the client untranslated, the client's reset would end the connection.
