@@ -98,6 +98,8 @@ impl Guest {
                 "virtio-net-pci,netdev=lab,romfile=".to_owned(),
             ],
         };
+        // With two emulated processors, the kernel can lock up under QEMU 7.2.
+        let processors = if self.accelerator == "kvm" { "2" } else { "1" };
         let seconds = self.timeout.as_secs();
         let status = tally.watch(
             self.qemu
@@ -106,7 +108,7 @@ impl Guest {
                 .stdin(Stdio::null())
                 .args(["-nodefaults", "-no-reboot", "-display", "none"])
                 .args(&network)
-                .args(["-accel", &self.accelerator, "-smp", "2", "-m", "3G"])
+                .args(["-accel", &self.accelerator, "-smp", processors, "-m", "3G"])
                 // Programs may use any x86-64-v2 instruction. AVX is slow to emulate.
                 .args(["-cpu", "Nehalem,+rdrand"])
                 .arg("-kernel")
