@@ -68,13 +68,14 @@ pub async fn start(config: &Config, metrics: Arc<Metrics>) -> Result<Source> {
     })
 }
 
-/// Reads the source once.
+/// Reads the source once, and gives up after `patience`.
 pub async fn snapshot(config: &Config, patience: Duration) -> Result<Model> {
     let metrics = Metrics::new();
     let mut events = start(config, metrics.clone()).await?.events;
     let mut model = Model::new(config.node_facts());
+    let deadline = tokio::time::Instant::now() + patience;
     while !model.is_synced() {
-        let event = tokio::time::timeout(patience, events.recv())
+        let event = tokio::time::timeout_at(deadline, events.recv())
             .await
             .ok()
             .flatten();

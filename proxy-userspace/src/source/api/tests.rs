@@ -250,3 +250,20 @@ async fn a_watch_that_is_silent_past_its_end_has_hung() {
     let mut watch = WatchReader::new(body.unwrap(), Resource::Services, Instant::now());
     assert!(matches!(watch.next().await, Err(Failure::Unreachable(_))));
 }
+
+#[tokio::test]
+async fn a_snapshot_gives_up_on_a_dead_server_and_says_why() {
+    private_network();
+    let config = crate::testing::config(&format!("--master http://{SERVER}")).unwrap();
+    let snapshot = crate::source::snapshot(&config, Duration::from_millis(2100));
+    let error = timeout(Duration::from_secs(20), snapshot)
+        .await
+        .unwrap()
+        .err()
+        .unwrap()
+        .to_string();
+    assert!(
+        error.starts_with("can't list services") && error.contains("Connection refused"),
+        "{error}"
+    );
+}
