@@ -4,6 +4,7 @@
 //! a snapshot, is accepted and then stays silent. A restore takes the API down, so a watch is
 //! resumed only if the API was never seen to be down, and otherwise the resource is listed again.
 
+use std::collections::HashMap;
 use std::time::Duration;
 
 use http::Request;
@@ -29,6 +30,8 @@ const MAX_BACKOFF: Duration = Duration::from_secs(2);
 const MAX_RETRY_AFTER: Duration = Duration::from_secs(3);
 const ABSENT_RESOURCE_INTERVAL: Duration = Duration::from_secs(60);
 const REPEAT_WARNING_AFTER: Duration = Duration::from_secs(60);
+/// For each [`REPEAT_WARNING_AFTER`], in case every message differs.
+const MAX_WARNINGS: usize = 8;
 
 /// The objects of one resource that concern us.
 pub struct Selection {
@@ -100,7 +103,8 @@ pub struct Watcher {
     /// The newest version seen. Empty before the first list.
     version: String,
     backoff: Duration,
-    warned_at: Option<Instant>,
+    /// The causes logged in this outage, and when.
+    warned: HashMap<String, Instant>,
 }
 
 impl Watcher {
@@ -111,7 +115,7 @@ impl Watcher {
             events,
             version: String::new(),
             backoff: Duration::ZERO,
-            warned_at: None,
+            warned: HashMap::new(),
         }
     }
 
@@ -183,7 +187,7 @@ impl Watcher {
                 WATCH_PATIENCE,
             )
             .await?;
-        if self.warned_at.take().is_some() {
+        if !std::mem::take(&mut self.warned).is_empty() {
             info!(
                 "watching {} again, on {}",
                 self.selection.resource.plural(),
@@ -282,11 +286,10 @@ impl Watcher {
 
     fn report(&mut self, failure: &Failure) {
         let cause = format!("{}: {failure}", self.connection.server());
-        if self
-            .warned_at
-            .is_none_or(|time| time.elapsed() >= REPEAT_WARNING_AFTER)
-        {
-            self.warned_at = Some(Instant::now());
+        self.warned
+            .retain(|_, time| time.elapsed() < REPEAT_WARNING_AFTER);
+        if self.warned.len() < MAX_WARNINGS && !self.warned.contains_key(&cause) {
+            self.warned.insert(cause.clone(), Instant::now());
             warn!(
                 "can't follow {}, and will keep trying: {cause}",
                 self.selection.resource.plural()

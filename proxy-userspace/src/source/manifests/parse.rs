@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde_json::Value;
 use tracing::warn;
 
@@ -42,6 +42,7 @@ impl Parser<'_> {
             .or(implied_kind)
             .filter(|kind| !kind.is_empty());
         let kind = kind.context("it has no kind, so it is not a Kubernetes object")?;
+        ensure!(!is_misspelt(kind), "kind {kind:?} is misspelt");
         let group = value["apiVersion"]
             .as_str()
             .map(|version| version.rsplit_once('/').map_or("", |(group, _)| group));
@@ -79,6 +80,10 @@ impl Parser<'_> {
             };
             anyhow!("{}: {}", label(), Printable(&in_plain_words(&cause)))
         })?;
+        ensure!(
+            !decoded.name.as_str().is_empty(),
+            "a {kind} has an empty name"
+        );
         if let Some(flaw) = decoded.flaws.first() {
             bail!("{}: {flaw}", label());
         }
@@ -98,6 +103,15 @@ impl Parser<'_> {
                 .with_context(|| format!("item {number}"))
         })
     }
+}
+
+/// Other kinds are skipped in silence, which must not happen to a slip in one of ours.
+fn is_misspelt(kind: &str) -> bool {
+    let ours = ["Service", "EndpointSlice", "Node", "ServiceCIDR", "List"];
+    !kind.bytes().all(|byte| byte.is_ascii_alphanumeric())
+        || ours
+            .iter()
+            .any(|&ours| ours != kind && ours.eq_ignore_ascii_case(kind))
 }
 
 /// serde names the Rust type that it wanted.

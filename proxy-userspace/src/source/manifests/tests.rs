@@ -174,6 +174,15 @@ async fn an_error_at_start_gives_the_file_the_place_and_the_cause() {
             "kind: List\nitems: [{kind: Pod}, {kind: Service}]".into(),
             "document 1: item 2: Service with no name: missing field `metadata`",
         ),
+        (
+            "kind: service".into(),
+            "document 1: kind \"service\" is misspelt",
+        ),
+        (
+            "kind: Service.".into(),
+            "document 1: kind \"Service.\" is misspelt",
+        ),
+        (service("''"), "document 1: a Service has an empty name"),
         ("some text".into(), "document 1: it has no kind"),
         ("a: b\n\tc: d".into(), "invalid YAML"),
     ] {
