@@ -31,7 +31,7 @@ pub fn follow(path: &Path, node_name: &str, events: Sender<Event>) -> Result<Nod
         bail!("can't use --manifests: {}", errors.join("; "));
     }
 
-    let (node_sender, nodes) = tokio::sync::watch::channel(HashMap::new());
+    let (node_sender, nodes) = tokio::sync::watch::channel(node_addresses(&files));
     let node_name = Name::new(node_name);
     // Parsing a large file takes a while, and the agent's thread has health checks to answer.
     let follow = move || {
@@ -39,9 +39,8 @@ pub fn follow(path: &Path, node_name: &str, events: Sender<Event>) -> Result<Nod
         while !events.is_closed() {
             if unpublished && files.is_whole() {
                 unpublished = false;
-                let (objects, nodes) = merge(&files, &node_name);
-                node_sender.send_replace(nodes);
-                publish(objects, &events);
+                node_sender.send_replace(node_addresses(&files));
+                publish(merge(&files, &node_name), &events);
             }
             watch.wait();
             let refresh = files.refresh(&mut watch);
@@ -58,19 +57,22 @@ pub fn follow(path: &Path, node_name: &str, events: Sender<Event>) -> Result<Nod
     Ok(nodes)
 }
 
+fn node_addresses(files: &Files) -> HashMap<NodeName, Vec<IpAddr>> {
+    let nodes = files
+        .objects()
+        .filter_map(|(_, name, object)| match object {
+            Object::Node(node) => Some((name.clone(), node.primary_ips.ips().collect())),
+            _ => None,
+        });
+    nodes.collect()
+}
+
 /// The objects of all files. Of two with one name the later wins, as with `kubectl apply`.
-fn merge<'a>(
-    files: &'a Files,
-    node_name: &Name,
-) -> (Vec<&'a Object>, HashMap<NodeName, Vec<IpAddr>>) {
+fn merge<'a>(files: &'a Files, node_name: &Name) -> Vec<&'a Object> {
     let mut objects = HashMap::new();
-    let mut nodes = HashMap::new();
     for (path, name, object) in files.objects() {
-        if let Object::Node(node) = object {
-            nodes.insert(name.clone(), node.primary_ips.ips().collect());
-            if name != node_name {
-                continue;
-            }
+        if matches!(object, Object::Node(_)) && name != node_name {
+            continue;
         }
         if let Some((earlier, _)) = objects.insert(object.id(), (path, object)) {
             warn!("{name} is in {earlier:?} and again in {path:?}: the later one is used");
@@ -81,10 +83,7 @@ fn merge<'a>(
         .filter(|id| matches!(id, ObjectId::Service(_)))
         .count();
     info!(services, "read the manifests");
-    (
-        objects.into_values().map(|(_, object)| object).collect(),
-        nodes,
-    )
+    objects.into_values().map(|(_, object)| object).collect()
 }
 
 fn publish(objects: Vec<&Object>, events: &Sender<Event>) {
