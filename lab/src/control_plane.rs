@@ -177,6 +177,15 @@ impl ControlPlane {
         Ok(body)
     }
 
+    /// Starts to read a list or a watch as the administrator, and returns the status and the body.
+    pub fn stream(&self, path: &str) -> Result<(u16, impl std::io::Read + Send + use<>)> {
+        let request = (self.client.get(format!("{}{path}", self.url())))
+            .header("Authorization", format!("Bearer {ADMIN_TOKEN}"));
+        let response = self.host.enter(|| Ok(request.call()?))?;
+        let status = response.status().as_u16();
+        Ok((status, response.into_body().into_reader()))
+    }
+
     /// Sends any request as the administrator, and returns the status and the body. A `PATCH` is a
     /// JSON merge patch, and a body that isn't JSON comes back as a string.
     pub fn request(&self, method: &str, path: &str, body: &Value) -> Result<(u16, Value)> {

@@ -1,0 +1,117 @@
+//! The command line.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::{Parser, ValueEnum, value_parser};
+use lab::Cni;
+
+use crate::testbed::Contender;
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum Part {
+    /// connect() among few Services and among many
+    Connect,
+    /// Request and response, bulk, NodePort connections, and traffic that isn't a Service's
+    Traffic,
+    /// Nanoseconds per packet and verifier instructions
+    Programs,
+    /// From start to serving
+    Start,
+    /// From an API write to the first connection at the new backend
+    Change,
+    /// Memory and idle CPU
+    Footprint,
+    /// This proxy alone, at a tenth of its largest size and at that size
+    Scaling,
+    /// One endpoint changing in a small Service and in a large one
+    LargeService,
+}
+
+/// Measures ebpf-proxy beside no proxy and kube-proxy, on nodes side by side.
+#[derive(Parser)]
+#[command(name = "cargo xtask bench")]
+pub struct Options {
+    /// What to measure [default: everything]
+    parts: Vec<Part>,
+    /// A tenth of the Services and fewer rounds: about a minute
+    #[arg(long)]
+    quick: bool,
+    /// kube-proxy's modes to run beside. Among 10,000 Services, each takes minutes to start
+    #[arg(long, value_delimiter = ',', default_value = "nftables,iptables")]
+    #[arg(value_parser = ["nftables", "iptables", "none"])]
+    kube_proxy: Vec<String>,
+    /// Services in the large cluster [default: 10000]
+    #[arg(long, value_parser = value_parser!(u32).range(500..=60_000))]
+    services: Option<u32>,
+    /// Services at the top of `scaling` [default: 50000]
+    #[arg(long, value_parser = value_parser!(u32).range(1000..=60_000))]
+    scale_to: Option<u32>,
+    /// Interleaved rounds of each traffic measurement [default: 60]
+    #[arg(long, value_parser = value_parser!(u32).range(3..=10_000))]
+    rounds: Option<u32>,
+    /// The shape of the pod network
+    #[arg(long, default_value = "routed", value_parser = ["routed", "bridge"])]
+    cni: String,
+    /// The folder for JSON, Markdown and charts
+    #[arg(long, default_value = "target/bench")]
+    pub out: PathBuf,
+}
+
+impl Options {
+    pub fn wants(&self, part: Part) -> bool {
+        self.parts.is_empty() || self.parts.contains(&part)
+    }
+
+    pub fn contenders(&self) -> Vec<Contender> {
+        let modes = [
+            ("nftables", Contender::Nftables),
+            ("iptables", Contender::Iptables),
+        ];
+        let chosen = (modes.into_iter())
+            .filter(|(name, _)| self.kube_proxy.iter().any(|mode| mode == name))
+            .map(|(_, contender)| contender);
+        [Contender::NoProxy, Contender::Ours, Contender::PacketPath]
+            .into_iter()
+            .chain(chosen)
+            .collect()
+    }
+
+    pub fn cni(&self) -> Cni {
+        if self.cni == "bridge" {
+            Cni::Bridge
+        } else {
+            Cni::Routed
+        }
+    }
+
+    pub fn services(&self) -> usize {
+        self.size(self.services, 10_000, 1000)
+    }
+
+    pub fn scale_to(&self) -> usize {
+        self.size(self.scale_to, 50_000, 5000)
+    }
+
+    pub fn rounds(&self) -> usize {
+        self.size(self.rounds, 60, 15)
+    }
+
+    /// How many times this proxy is started, for the median.
+    pub fn starts(&self) -> usize {
+        self.size(None, 3, 1)
+    }
+
+    /// How many endpoint changes each proxy is timed on.
+    pub fn changes(&self) -> usize {
+        self.size(None, 40, 15)
+    }
+
+    pub fn idle_time(&self) -> Duration {
+        Duration::from_secs(if self.quick { 2 } else { 10 })
+    }
+
+    fn size(&self, chosen: Option<u32>, full: usize, quick: usize) -> usize {
+        chosen.map_or(if self.quick { quick } else { full }, |size| size as usize)
+    }
+}

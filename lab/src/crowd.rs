@@ -1,0 +1,133 @@
+//! Thousands of Services that only take up room.
+
+use std::fs;
+use std::net::Ipv4Addr;
+
+use anyhow::{Result, ensure};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use serde_json::{Value, json};
+
+use crate::{BACKEND_PORT, Cluster, ControlPlane, Endpoint, Family, Ips, Source, Spec};
+use crate::{eventually, tcp};
+
+const ENDPOINTS_EACH: u32 = 4;
+/// The pod addresses of nodes that no lab cluster is large enough to have in use.
+const FIRST_FAR_POD: Ipv4Addr = Ipv4Addr::new(10, 250, 0, 1);
+const FAR_NODES: u32 = 500;
+const SERVICES_PER_FILE: usize = 2000;
+/// etcd takes 128 writes in a transaction, and a Service is three objects.
+const SERVICES_PER_TRANSACTION: usize = 42;
+
+impl Cluster {
+    /// Adds `count` IPv4 Services, each with one port and four endpoints that nobody dials.
+    pub fn crowd(&self, count: usize) -> Result<()> {
+        let specs: Vec<_> = (0..count).map(|_| self.crowd_member()).collect();
+        match self.config().source {
+            Source::Manifests => {
+                (specs.chunks(SERVICES_PER_FILE)).try_for_each(|specs| self.write_manifest(specs))
+            }
+            Source::Kubernetes => self.write_to_etcd(&specs),
+        }
+    }
+
+    /// A ready endpoint on a node that doesn't exist. Each `number` has its own address.
+    pub fn far_endpoint(&self, number: u32) -> Endpoint {
+        let v4 = Ipv4Addr::from_bits(FIRST_FAR_POD.to_bits() + number);
+        Endpoint {
+            ips: Ips {
+                v4,
+                v6: v4.to_ipv6_mapped(),
+            },
+            node: Some(format!("far-{}", number % FAR_NODES)),
+            ..Endpoint::at(self.fabric(), BACKEND_PORT)
+        }
+    }
+
+    fn crowd_member(&self) -> Spec {
+        let mut spec = self.spec("crowd");
+        let first = (spec.cluster_ips.v4.to_bits() & 0xffff) * ENDPOINTS_EACH;
+        spec.families(&[Family::V4])
+            .ports([tcp(80)])
+            .endpoints((first..first + ENDPOINTS_EACH).map(|number| self.far_endpoint(number)));
+        spec
+    }
+
+    fn write_manifest(&self, specs: &[Spec]) -> Result<()> {
+        let items: Vec<_> = specs.iter().flat_map(Spec::objects).collect();
+        let list = json!({"apiVersion": "v1", "kind": "List", "items": items});
+        let draft = self.scratch_dir()?.join("list");
+        fs::write(&draft, list.to_string())?;
+        let file = self.manifests()?.join(format!("{}.json", specs[0].name));
+        Ok(fs::rename(draft, file)?)
+    }
+
+    /// Stores the objects where the API server would, which is many times faster than asking it
+    /// to. It learns of them from its own watch on etcd, and serves them like any others.
+    fn write_to_etcd(&self, specs: &[Spec]) -> Result<()> {
+        let Some(last) = specs.last() else {
+            return Ok(());
+        };
+        let etcd: ureq::Agent = ureq::Agent::config_builder().proxy(None).build().into();
+        self.fabric().enter(|| {
+            for specs in specs.chunks(SERVICES_PER_TRANSACTION) {
+                let writes: Vec<_> = specs.iter().flat_map(etcd_writes).collect();
+                etcd.post("http://127.0.0.1:2379/v3/kv/txn")
+                    .send(json!({"success": writes}).to_string())?
+                    .body_mut()
+                    .read_to_vec()?;
+            }
+            Ok(())
+        })?;
+        wait_until_cached(self.control_plane()?, last)
+    }
+}
+
+fn etcd_writes(spec: &Spec) -> Vec<Value> {
+    // Without this record, the API server would repair each Service and report that it did.
+    let allocation = json!({
+        "apiVersion": "networking.k8s.io/v1",
+        "kind": "IPAddress",
+        "metadata": {"name": spec.cluster_ips.v4, "labels": {
+            "ipaddress.kubernetes.io/ip-family": "IPv4",
+            "ipaddress.kubernetes.io/managed-by": "ipallocator.k8s.io",
+        }},
+        "spec": {"parentRef": {
+            "group": "", "resource": "services", "namespace": spec.namespace, "name": spec.name,
+        }},
+    });
+    let folders = [
+        "ipaddresses",
+        "services/specs/default",
+        "endpointslices/default",
+    ];
+    let objects = std::iter::once(allocation).chain(spec.objects());
+    let write = |(mut object, folder): (Value, &str)| {
+        let name = object["metadata"]["name"].as_str().unwrap_or_default();
+        let key = format!("/registry/{folder}/{name}");
+        let (kind, number) = (folder.len(), spec.cluster_ips.v4.to_bits());
+        object["metadata"]["uid"] = format!("{number:08x}-0000-4000-8000-{kind:012x}").into();
+        object["metadata"]["creationTimestamp"] = "2025-01-01T00:00:00Z".into();
+        let [key, value] = [key, object.to_string()].map(|text| BASE64_STANDARD.encode(text));
+        json!({"request_put": {"key": key, "value": value}})
+    };
+    objects.zip(folders).map(write).collect()
+}
+
+fn wait_until_cached(api: &ControlPlane, last: &Spec) -> Result<()> {
+    let collections = [
+        "/api/v1/namespaces/default/services",
+        "/apis/discovery.k8s.io/v1/namespaces/default/endpointslices",
+    ];
+    for (collection, object) in collections.iter().zip(last.objects()) {
+        let name = object["metadata"]["name"].as_str().unwrap_or_default();
+        eventually(|| {
+            let cached = api.get(&format!("{collection}/{name}?resourceVersion=0"))?;
+            ensure!(
+                cached["kind"] == object["kind"],
+                "the API server gave {cached}"
+            );
+            Ok(())
+        })?;
+    }
+    Ok(())
+}

@@ -1,0 +1,32 @@
+//! Tables that read well in a terminal, and are Markdown too.
+
+/// Lays out `rows` under `heading`, with each column as wide as its widest cell.
+pub fn markdown(heading: &[&str], rows: &[Vec<String>]) -> String {
+    let width_of = |column: usize| {
+        let cells = rows.iter().map(|row| row[column].chars().count());
+        cells.fold(heading[column].chars().count().max(1), usize::max)
+    };
+    let widths: Vec<_> = (0..heading.len()).map(width_of).collect();
+    let line = |cells: &[String]| {
+        let padded: Vec<_> = (cells.iter().zip(&widths))
+            .map(|(cell, width)| format!("{cell:width$}"))
+            .collect();
+        format!("| {} |\n", padded.join(" | "))
+    };
+    let heading: Vec<_> = heading.iter().map(ToString::to_string).collect();
+    let rule: Vec<_> = widths.iter().map(|width| "-".repeat(*width)).collect();
+    [&heading, &rule]
+        .into_iter()
+        .chain(rows)
+        .map(|row| line(row))
+        .collect()
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn columns_line_up_by_characters() {
+        let table = super::markdown(&["", "µs"], &[vec!["a".into(), "1.0".into()]]);
+        assert_eq!(table, "|   | µs  |\n| - | --- |\n| a | 1.0 |\n");
+    }
+}
