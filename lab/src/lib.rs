@@ -30,6 +30,7 @@ mod cni;
 mod control_plane;
 mod crowd;
 mod expect;
+pub mod faults;
 mod host;
 mod inspect;
 mod node;

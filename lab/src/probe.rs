@@ -181,7 +181,7 @@ impl Host {
         self.enter(|| self.socket_here(target))
     }
 
-    fn socket_here(&self, target: Target) -> Result<Socket> {
+    pub(crate) fn socket_here(&self, target: Target) -> Result<Socket> {
         let domain = Domain::for_address(target.address);
         match target.protocol {
             Protocol::Sctp => bail!("the lab has no SCTP client"),

@@ -1,0 +1,152 @@
+//! The agent dies, is upgraded, and is started twice.
+
+use std::collections::BTreeMap;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+
+use super::arena::{Arena, RECOVERY, service_entries};
+use super::{Finding, Setup};
+use crate::{Node, Process, Source, within};
+
+const KILLS: u32 = 50;
+
+pub fn restarts(setup: &Setup) -> Result<Vec<Finding>> {
+    let arena = Arena::with_peers(setup, Source::Manifests)?;
+    arena.launch(&[], &[])?;
+    let mut web = arena.web()?;
+    let state = |node: &Node| anyhow::Ok((hook_counts(node)?, service_entries(node)?));
+    let before = arena.each(|side, node| side.proxy.is_ours().then(|| state(node)).transpose())?;
+
+    arena.unnoticed("50 kills during churn", &web.cluster_ip(80), || {
+        arena.churning(&mut web, Duration::from_millis(100), || {
+            kill_repeatedly(&arena)
+        })?;
+        let check = |(side, before)| {
+            let Some(before) = before else { return Ok(()) };
+            let after = state(arena.node(side))?;
+            ensure!(
+                after.0.values().all(|count| *count == 1),
+                "programs are stacked: {after:?}"
+            );
+            ensure!(
+                after == before,
+                "the kernel held {before:?}, and now {after:?}"
+            );
+            Ok(())
+        };
+        Ok(arena.sides.iter().zip(before).map(check).collect())
+    })
+}
+
+/// Every fifth life gets as far as serving. The others end at points spread over a start, closer
+/// together towards its end, where programs are swapped and maps are written.
+fn kill_repeatedly(arena: &Arena) -> Result<()> {
+    let mut start_time = Duration::ZERO;
+    for kill in 0..KILLS {
+        let start = Instant::now();
+        arena.each(|_, node| node.running_proxy().and_then(|_| node.restart_proxy()))?;
+        if kill % 5 == 0 {
+            arena.wait_until_ready()?;
+            start_time = start.elapsed();
+            thread::sleep(Duration::from_millis(150));
+        } else {
+            let spread = f64::from(kill * 31 % KILLS) / f64::from(KILLS);
+            thread::sleep(start_time.mul_f64(1.05 * (1.0 - spread * spread)));
+        }
+    }
+    arena.wait_until_ready()
+}
+
+fn hook_counts(node: &Node) -> Result<BTreeMap<String, usize>> {
+    let hooks = node.attachments()?;
+    ensure!(!hooks.is_empty(), "nothing is attached");
+    Ok(hooks
+        .into_iter()
+        .map(|(hook, ids)| (hook, ids.len()))
+        .collect())
+}
+
+pub fn upgrades(setup: &Setup) -> Result<Vec<Finding>> {
+    let arena = Arena::ours_alone(setup)?;
+    arena.launch(&["--max-flows=16384", "--max-backends=1000"], &[])?;
+    let web = arena.web()?;
+    let targets = web.cluster_ip(80);
+
+    let mut findings = arena.unnoticed("other code and larger maps", &targets, || {
+        arena.each(|_, node| Ok(upgrade(node)))
+    })?;
+    findings.extend(arena.unnoticed("a second agent", &targets, || {
+        arena.each(|_, node| Ok(start_second_agent(&arena, node)))
+    })?);
+    findings.extend(arena.unnoticed("an upgrade that fails", &targets, || {
+        arena.each(|_, node| Ok(fail_to_upgrade(node)))
+    })?);
+    Ok(findings)
+}
+
+fn upgrade(node: &Node) -> Result<()> {
+    let before = node.attachments()?;
+    node.stop_proxy()?;
+    let flags = ["--datapath-log", "--max-flows=32768", "--max-backends=2000"];
+    node.start_proxy(node.launch().proxy.with_flags(&flags))?;
+    node.wait_until_ready()?;
+
+    let after = node.attachments()?;
+    let is_replaced = |(hook, ids): (_, &Vec<_>)| ids.len() == 1 && before.get(hook) != Some(ids);
+    ensure!(
+        !after.is_empty() && after.keys().eq(before.keys()) && after.iter().all(is_replaced),
+        "each hook should have one new program: {before:?} became {after:?}"
+    );
+    let backends = node.bpftool(&["map", "show", "pinned", &node.pin("backends")])?;
+    ensure!(
+        backends["max_entries"] == 2000,
+        "the map was not resized: {backends}"
+    );
+    Ok(())
+}
+
+fn start_second_agent(arena: &Arena, node: &Node) -> Result<()> {
+    let before = node.attachments()?;
+    let mut command = node.launch().command(node)?.context("no agent to start")?;
+    let second = node.spawn(&mut command, &arena.cluster.scratch_dir()?.join("log"))?;
+    gives_up(second, &node.pin_dir().display().to_string())?;
+    ensure!(
+        node.attachments()? == before,
+        "the second agent changed the hooks"
+    );
+    node.wait_until_ready()
+}
+
+fn fail_to_upgrade(node: &Node) -> Result<()> {
+    let before = node.attachments()?;
+    node.stop_proxy()?;
+    let update = format!(
+        "map update pinned {} key 0 0 0 0 value 99 99 99 99",
+        node.pin("layout")
+    );
+    node.bpftool(&update.split(' ').collect::<Vec<_>>())?;
+    node.restart_proxy()?;
+    let agent = node.proxy().take().context("no agent was started")?;
+    gives_up(agent, "layout")?;
+    ensure!(
+        node.attachments()? == before,
+        "the failed upgrade changed the hooks"
+    );
+    Ok(())
+}
+
+/// The agent exits with an error, and its log ends by naming `cause`.
+fn gives_up(mut agent: Process, cause: &str) -> Result<()> {
+    let status = within(RECOVERY, || {
+        agent.child.try_wait()?.context("the agent keeps running")
+    })?;
+    let log = agent.log();
+    let names_cause = log.lines().rev().take(6).any(|line| line.contains(cause));
+    ensure!(
+        !status.success() && names_cause,
+        "expected an error about {cause}, got {status}: {log}"
+    );
+    Ok(())
+}

@@ -1,0 +1,301 @@
+//! A cluster in which each proxy has a node and a client, and all share three backend nodes.
+
+use std::collections::BTreeMap;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+
+use super::load::Load;
+use super::{Finding, Setup};
+use crate::wait::join;
+use crate::{Backend, Cluster, Cni, Config, Host, Node, Outcome, Proxy, Service, SocketLb};
+use crate::{Source, Spec, Targets, in_parallel, meanwhile, within};
+
+pub const BOTH_PATHS: [Proxy; 2] = [Proxy::Ours(SocketLb::All), Proxy::Ours(SocketLb::Off)];
+pub const HOME_ZONE: &str = "zone-a";
+const BACKEND_ZONES: [&str; 3] = [HOME_ZONE, HOME_ZONE, "zone-b"];
+/// How long to wait for something that should take seconds.
+pub const RECOVERY: Duration = Duration::from_secs(40);
+/// Load runs for this long before a fault and after it.
+const MARGIN: Duration = Duration::from_millis(500);
+/// A probe in a polling loop. If the machine is too busy for it, the next one will do.
+const GLANCE: Duration = Duration::from_millis(50);
+
+/// How long something took on each side, or how long it was waited for.
+pub type Times = Vec<Result<Duration, Duration>>;
+
+pub struct Side {
+    pub proxy: Proxy,
+    pub client: Host,
+    index: usize,
+}
+
+pub struct Arena {
+    pub sides: Vec<Side>,
+    /// Each on a node of its own, which runs no proxy. The last is in another zone.
+    pub backends: Vec<Backend>,
+    pub cluster: Cluster,
+    pace: Duration,
+}
+
+impl Arena {
+    /// Both kernel paths beside the setup's peers. With no peer, `source` is enough.
+    pub fn with_peers(setup: &Setup, source: Source) -> Result<Self> {
+        let source = if setup.peers.is_empty() {
+            source
+        } else {
+            Source::Kubernetes
+        };
+        Self::build(setup, &[&BOTH_PATHS[..], &setup.peers].concat(), source)
+    }
+
+    /// For faults that kube-proxy has no counterpart to.
+    pub fn ours_alone(setup: &Setup) -> Result<Self> {
+        Self::build(setup, &BOTH_PATHS, Source::Manifests)
+    }
+
+    /// No proxy runs until [`Arena::launch`].
+    pub fn build(setup: &Setup, proxies: &[Proxy], source: Source) -> Result<Self> {
+        let zones = BACKEND_ZONES
+            .into_iter()
+            .chain(proxies.iter().map(|_| HOME_ZONE));
+        let cluster = Cluster::start(Config {
+            source,
+            zones: zones.map(String::from).collect(),
+            ..Config::new(Cni::Routed, Proxy::None)
+        })?;
+        if source == Source::Manifests {
+            cluster
+                .nodes()
+                .iter()
+                .try_for_each(|node| cluster.apply(&node.object()))?;
+        }
+        let backends = in_parallel(
+            cluster.nodes().iter().zip(["a", "b", "c"]),
+            |(node, name)| node.backend(name),
+        )?;
+        let sides = in_parallel((backends.len()..).zip(proxies), |(index, proxy)| {
+            let client = cluster.node(index).pod("client")?;
+            Ok(Side {
+                proxy: *proxy,
+                client,
+                index,
+            })
+        })?;
+        Ok(Self {
+            sides,
+            backends,
+            cluster,
+            pace: setup.pace,
+        })
+    }
+
+    /// Starts the proxies, with flags for this project's and for kube-proxy.
+    pub fn launch(&self, ours: &[&str], theirs: &[&str]) -> Result<()> {
+        for side in &self.sides {
+            let flags = if side.proxy.is_ours() { ours } else { theirs };
+            self.node(side).start_proxy(side.proxy.with_flags(flags))?;
+        }
+        self.wait_until_ready()?;
+        self.cluster
+            .settle()
+            .with_context(|| self.cluster.log_tails())
+    }
+
+    pub fn wait_until_ready(&self) -> Result<()> {
+        let mut ours = self.sides.iter().filter(|side| side.proxy.is_ours());
+        ours.try_for_each(|side| self.node(side).wait_until_ready())
+    }
+
+    pub fn node(&self, side: &Side) -> &Node {
+        self.cluster.node(side.index)
+    }
+
+    /// A Service with all three backends.
+    pub fn web(&self) -> Result<Service<'_>> {
+        self.cluster.service("web", |s| s.backends(&self.backends))
+    }
+
+    /// Does `job` on every side at once.
+    pub fn each<T: Send>(&self, job: impl Fn(&Side, &Node) -> Result<T> + Sync) -> Result<Vec<T>> {
+        in_parallel(&self.sides, |side| job(side, self.node(side)))
+    }
+
+    /// Times how long `check` takes to pass on each side.
+    pub fn time(
+        &self,
+        limit: Duration,
+        check: impl Fn(&Side, &Node) -> Result<()> + Sync,
+    ) -> Result<Times> {
+        let start = Instant::now();
+        self.each(|side, node| {
+            let passed = within(limit, || check(side, node));
+            Ok(passed.map(|()| start.elapsed()).map_err(|_| limit))
+        })
+    }
+
+    /// Tells `story` while every side's client loads the Service. Returns a finding for each side,
+    /// with the story's result for that side.
+    pub fn under_load<T>(
+        &self,
+        case: &str,
+        targets: &Targets,
+        story: impl FnOnce() -> Result<Vec<T>>,
+    ) -> Result<Vec<(Finding, T)>> {
+        let prepare = |side| Load::prepare(side, targets, self.pace);
+        let loads = in_parallel(self.sides.iter().map(|side| &side.client), prepare)?;
+        let begun = Instant::now();
+        let (results, tallies) = thread::scope(|scope| {
+            let running: Vec<_> = loads
+                .iter()
+                .map(|load| scope.spawn(|| load.run()))
+                .collect();
+            thread::sleep(MARGIN);
+            let results = story();
+            thread::sleep(MARGIN);
+            loads.iter().for_each(Load::stop);
+            (
+                results,
+                running.into_iter().map(join).collect::<Result<Vec<_>>>(),
+            )
+        });
+        let results = results.with_context(|| format!("{case}\n{}", self.cluster.log_tails()))?;
+        ensure!(
+            results.len() == self.sides.len(),
+            "{case} has no result for some side"
+        );
+        let findings = self
+            .sides
+            .iter()
+            .zip(tallies?)
+            .map(|(side, tally)| Finding {
+                case: case.into(),
+                proxy: label(side.proxy).into(),
+                is_ours: side.proxy.is_ours(),
+                tally,
+                deadlines: Vec::new(),
+                broken: Vec::new(),
+                notes: Vec::new(),
+                begun,
+            });
+        Ok(findings.zip(results).collect())
+    }
+
+    /// A fault that clients must not notice. `story` returns what else it found on each side.
+    pub fn unnoticed(
+        &self,
+        case: &str,
+        targets: &Targets,
+        story: impl FnOnce() -> Result<Vec<Result<()>>>,
+    ) -> Result<Vec<Finding>> {
+        let results = self.under_load(case, targets, story)?;
+        Ok(judge(results, |finding, outcome| {
+            finding.require_no_failure();
+            finding.require(outcome);
+        }))
+    }
+
+    /// Tells `story` while healthy backends come and go, `pause` apart. Also returns the number of
+    /// changes. The Service ends with all three.
+    pub fn churning<T>(
+        &self,
+        web: &mut Service,
+        pause: Duration,
+        story: impl FnOnce() -> Result<T>,
+    ) -> Result<(T, usize)> {
+        const TURNS: [&[usize]; 6] = [&[0, 1], &[1], &[2, 1], &[2, 0, 1], &[0], &[2, 0]];
+        let (mut turns, mut due, mut result) = (0, Instant::now(), None);
+        let change = || {
+            due += pause;
+            thread::sleep(due.saturating_duration_since(Instant::now()));
+            turns += 1;
+            let chosen = TURNS[turns % TURNS.len()]
+                .iter()
+                .map(|at| &self.backends[*at]);
+            web.change_nowait(|s| s.backends(chosen))
+        };
+        let changes = meanwhile(Duration::ZERO, change, || {
+            story().map(|told| result = Some(told))
+        })?;
+        let count = changes.into_iter().collect::<Result<Vec<()>>>()?.len();
+        web.change(|s| s.backends(&self.backends))?;
+        Ok((result.context("the story was not told")?, count))
+    }
+
+    /// Writes the slices of `spec` with `backend` alone, whatever the cluster holds now.
+    pub fn point(&self, spec: &Spec, backend: &Backend) -> Result<()> {
+        let objects = spec.clone().backends([backend]).objects();
+        objects[1..]
+            .iter()
+            .try_for_each(|slice| self.cluster.apply(slice))
+    }
+}
+
+impl Side {
+    /// A new connection to each of the Service's targets is answered by `backend`, or by any.
+    pub fn gets_answers(&self, spec: &Spec, backend: Option<&Backend>) -> Result<()> {
+        spec.cluster_ip(80).iter().try_for_each(|target| {
+            let answer = self.client.probe(*target, GLANCE)?.answer()?;
+            let is_right = backend.is_none_or(|backend| backend.name() == answer.backend);
+            ensure!(is_right, "{target} still leads to {}", answer.backend);
+            Ok(())
+        })
+    }
+
+    /// No handshake with the Service completes. The kernel alone makes those, however busy it is.
+    pub fn has_lost(&self, spec: &Spec) -> Result<()> {
+        spec.cluster_ip(80).tcp().iter().try_for_each(|target| {
+            let socket = self.client.socket(*target)?;
+            let connected = socket.connect_timeout(&target.address.into(), GLANCE);
+            ensure!(connected.is_err(), "the deleted {target} still answers");
+            Ok(())
+        })
+    }
+
+    /// Some of a few connections reach `backend`.
+    pub fn finds(&self, spec: &Spec, backend: &Backend) -> Result<()> {
+        let target = spec.cluster_ip(80)[0];
+        let mut outcomes = (0..10).filter_map(|_| self.client.probe(target, GLANCE).ok());
+        let is_found = outcomes.any(|outcome| matches!(outcome, Outcome::Answered(answer) if answer.backend == backend.name()));
+        ensure!(is_found, "no connection reached {}", backend.name());
+        Ok(())
+    }
+}
+
+pub fn judge<T>(
+    results: Vec<(Finding, T)>,
+    mut verdict: impl FnMut(&mut Finding, T),
+) -> Vec<Finding> {
+    let judged = results.into_iter().map(|(mut finding, result)| {
+        verdict(&mut finding, result);
+        finding
+    });
+    judged.collect()
+}
+
+pub fn label(proxy: Proxy) -> &'static str {
+    match proxy {
+        Proxy::Ours(SocketLb::Off) => "ebpf-proxy, packet path",
+        Proxy::Ours(_) => "ebpf-proxy",
+        Proxy::Nftables => "kube-proxy nftables",
+        Proxy::Iptables => "kube-proxy iptables",
+        Proxy::None => "no proxy",
+    }
+}
+
+/// The number of entries in each map that follows the Services.
+pub fn service_entries(node: &Node) -> Result<BTreeMap<&'static str, usize>> {
+    let maps = [
+        "services",
+        "backends",
+        "members",
+        "loads",
+        "cluster_ips",
+        "names",
+        "ranges",
+    ];
+    maps.into_iter()
+        .map(|map| Ok((map, node.map_entries(map)?.len())))
+        .collect()
+}

@@ -1,0 +1,191 @@
+//! Other programs on the node undo the proxy's work.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use serde_json::Value;
+
+use super::arena::{Arena, RECOVERY, judge};
+use super::{Finding, Setup};
+use crate::{Node, Source, program, within};
+
+const REPAIRS: &str = "ebpf_proxy_repairs_total";
+
+/// Nothing changes in the cluster meanwhile: a change would make kube-proxy write its rules again.
+pub fn flush(setup: &Setup) -> Result<Vec<Finding>> {
+    let arena = Arena::with_peers(setup, Source::Manifests)?;
+    arena.launch(&[], &[])?;
+    let web = arena.web()?;
+    let results = arena.under_load(
+        "nft flush ruleset, iptables -F",
+        &web.cluster_ip(80),
+        || {
+            arena.each(|_, node| {
+                node.flush_rules()?;
+                ["filter", "nat", "mangle"]
+                    .map(|table| node.run(program("iptables")?.args(["-t", table, "-F"])))
+                    .into_iter()
+                    .collect::<Result<Vec<_>>>()
+            })?;
+            arena.time(RECOVERY, |side, _| side.gets_answers(&web, None))
+        },
+    )?;
+    Ok(judge(results, |finding, took| {
+        finding.require_no_failure();
+        finding.deadline("serving", took, 1);
+    }))
+}
+
+type Damage = fn(&Arena, &Node) -> Result<()>;
+
+pub fn tampering(setup: &Setup) -> Result<Vec<Finding>> {
+    let arena = Arena::ours_alone(setup)?;
+    arena.launch(&[], &[])?;
+    let web = arena.web()?;
+    let cases: [(&str, Damage); 4] = [
+        ("the services map emptied", |arena, node| {
+            edit_entries(arena, node, "services", delete)
+        }),
+        ("every backend overwritten", |arena, node| {
+            edit_entries(arena, node, "backends", zero)
+        }),
+        ("every link detached", |arena, node| {
+            detach_links(arena, node)
+        }),
+        ("the services pin removed", |_, node| {
+            Ok(fs::remove_file(node.pin("services"))?)
+        }),
+    ];
+    let mut findings = Vec::new();
+    for (case, damage) in cases {
+        let before = arena.each(|_, node| {
+            Ok((
+                node.name().to_owned(),
+                Kernel::of(node)?,
+                node.metric(REPAIRS)?,
+            ))
+        })?;
+        let before = |node: &Node| {
+            before
+                .iter()
+                .find(|(name, ..)| name == node.name())
+                .context("no such node")
+        };
+        let results = arena.under_load(case, &web.cluster_ip(80), || {
+            arena.each(|_, node| damage(&arena, node))?;
+            let served = arena.time(RECOVERY, |side, _| side.gets_answers(&web, None))?;
+            let repaired = arena.each(|_, node| {
+                let (_, kernel, repairs) = before(node)?;
+                Ok(within(RECOVERY, || {
+                    let now = Kernel::of(node)?;
+                    ensure!(
+                        now == *kernel,
+                        "the kernel held {kernel:?}, and now {now:?}"
+                    );
+                    ensure!(node.metric(REPAIRS)? > *repairs, "no repair was counted");
+                    Ok(())
+                }))
+            })?;
+            Ok(served.into_iter().zip(repaired).collect())
+        })?;
+        findings.extend(judge(results, |finding, (took, repaired)| {
+            finding.deadline(
+                "serving",
+                took.map(|took| took.max(finding.tally.outage().unwrap_or(Duration::ZERO))),
+                1,
+            );
+            finding.require(repaired);
+        }));
+    }
+    Ok(findings)
+}
+
+/// What a repair must bring back.
+#[derive(Debug, PartialEq)]
+struct Kernel {
+    services: Vec<String>,
+    backends: Vec<String>,
+    hooks: Vec<(String, Vec<u32>)>,
+}
+
+impl Kernel {
+    fn of(node: &Node) -> Result<Self> {
+        let dump = |map| {
+            let entries = node.map_entries(map)?;
+            let mut entries: Vec<_> = entries
+                .iter()
+                .map(|entry| bytes(&entry["key"]) + " = " + &bytes(&entry["value"]))
+                .collect();
+            entries.sort();
+            anyhow::Ok(entries)
+        };
+        Ok(Self {
+            services: dump("services")?,
+            backends: dump("backends")?,
+            hooks: node.attachments()?.into_iter().collect(),
+        })
+    }
+}
+
+fn bytes(array: &Value) -> String {
+    let items = array
+        .as_array()
+        .into_iter()
+        .flatten()
+        .filter_map(Value::as_str);
+    items.collect::<Vec<_>>().join(" ")
+}
+
+fn delete(pin: &str, entry: &Value) -> String {
+    format!("map delete pinned {pin} key {}\n", bytes(&entry["key"]))
+}
+
+fn zero(pin: &str, entry: &Value) -> String {
+    let zeros = " 0".repeat(entry["value"].as_array().map_or(0, Vec::len));
+    format!(
+        "map update pinned {pin} key {} value{zeros}\n",
+        bytes(&entry["key"])
+    )
+}
+
+fn edit_entries(
+    arena: &Arena,
+    node: &Node,
+    map: &str,
+    edit: fn(&str, &Value) -> String,
+) -> Result<()> {
+    let entries = node.map_entries(map)?;
+    run_batch(
+        arena,
+        node,
+        entries
+            .iter()
+            .map(|entry| edit(&node.pin(map), entry))
+            .collect(),
+    )
+}
+
+fn detach_links(arena: &Arena, node: &Node) -> Result<()> {
+    let links = files_under(&node.pin_dir().join("links"))?;
+    let detach = |link: &PathBuf| format!("link detach pinned {}\n", link.display());
+    run_batch(arena, node, links.iter().map(detach).collect())
+}
+
+/// One run of bpftool does all the damage, before the agent can undo any.
+fn run_batch(arena: &Arena, node: &Node, commands: String) -> Result<()> {
+    ensure!(!commands.is_empty(), "there is nothing to damage");
+    let file = arena.cluster.scratch_dir()?.join("batch");
+    fs::write(&file, commands)?;
+    node.run(program("bpftool")?.args(["batch", "file"]).arg(file))
+        .map(drop)
+}
+
+fn files_under(path: &Path) -> Result<Vec<PathBuf>> {
+    if !path.is_dir() {
+        return Ok(vec![path.into()]);
+    }
+    let below = fs::read_dir(path)?.map(|entry| files_under(&entry?.path()));
+    Ok(below.collect::<Result<Vec<_>>>()?.concat())
+}

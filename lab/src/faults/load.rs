@@ -1,0 +1,210 @@
+//! Steady traffic from one client, and the count of what failed.
+
+use std::collections::BTreeMap;
+use std::io::Read;
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+
+use crate::{Answer, Connection, Host, Outcome, PATIENCE, Protocol, Target, Targets, lock};
+
+/// Under the second after which TCP sends a SYN again, so that one lost SYN is a failure.
+const HANDSHAKE: Duration = Duration::from_millis(900);
+/// An answer needs a backend's thread to run, which a busy machine may put off.
+const ANSWER: Duration = Duration::from_secs(4);
+/// Open connections to each target.
+const KEPT_OPEN: usize = 4;
+/// After this long, a standing UDP flow sends its next datagram, and still takes a late answer.
+const BEFORE_NEXT_DATAGRAM: Duration = Duration::from_millis(250);
+const LONGEST_LOAD: Duration = Duration::from_secs(25 * 3600);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Traffic {
+    NewTcp,
+    NewUdp,
+    /// Counted by connection. It is broken by an error, another backend, or 8 s of silence.
+    OpenTcp,
+    /// Counted by datagram.
+    OpenUdp,
+}
+
+impl Traffic {
+    pub const ALL: [Self; 4] = [Self::NewTcp, Self::NewUdp, Self::OpenTcp, Self::OpenUdp];
+}
+
+#[derive(Debug)]
+pub(super) struct Failure {
+    pub traffic: Traffic,
+    pub begun: Instant,
+    pub what: String,
+}
+
+#[derive(Debug, Default)]
+pub struct Tally {
+    tried: BTreeMap<Traffic, usize>,
+    pub(super) failures: Vec<Failure>,
+}
+
+impl Tally {
+    pub fn tried(&self, traffic: Traffic) -> usize {
+        self.tried.get(&traffic).copied().unwrap_or(0)
+    }
+
+    pub fn failed(&self, traffic: Traffic) -> usize {
+        self.failures
+            .iter()
+            .filter(|failure| failure.traffic == traffic)
+            .count()
+    }
+
+    /// From the start of the first attempt that failed to the start of the last.
+    pub fn outage(&self) -> Option<Duration> {
+        let starts = || self.failures.iter().map(|failure| failure.begun);
+        Some(starts().max()? - starts().min()?)
+    }
+}
+
+pub(super) struct Load<'a> {
+    client: &'a Host,
+    targets: &'a Targets,
+    pace: Duration,
+    open: Mutex<Vec<(Connection, Answer)>>,
+    tally: Mutex<Tally>,
+    stopped: AtomicBool,
+    started: Instant,
+}
+
+impl<'a> Load<'a> {
+    /// Opens the lasting connections, which must all be answered.
+    pub fn prepare(client: &'a Host, targets: &'a Targets, pace: Duration) -> Result<Self> {
+        let mut open = Vec::new();
+        client.enter(|| {
+            for target in targets.iter().cycle().take(KEPT_OPEN * targets.len()) {
+                let mut connection =
+                    Connection::open(client.socket_here(*target)?, *target, PATIENCE)?;
+                let answer = connection.ask(PATIENCE).answer()?;
+                open.push((connection, answer));
+            }
+            Ok(())
+        })?;
+        Ok(Self {
+            client,
+            targets,
+            pace,
+            open: open.into(),
+            tally: Mutex::default(),
+            stopped: AtomicBool::new(false),
+            started: Instant::now(),
+        })
+    }
+
+    /// Runs until [`Load::stop`], and then waits for what is under way. Each new connection has a
+    /// thread, so one that hangs doesn't hold up the next.
+    pub fn run(&self) -> Result<Tally> {
+        self.client.enter(|| {
+            thread::scope(|scope| {
+                for (connection, first) in lock(&self.open).drain(..) {
+                    scope.spawn(move || match connection.target().protocol {
+                        Protocol::Tcp => self.keep_asking(connection, &first),
+                        _ => self.keep_sending(&connection),
+                    });
+                }
+                let (tcp, udp) = (self.targets.tcp(), self.targets.udp());
+                for (tcp, udp) in tcp.iter().copied().cycle().zip(udp.iter().copied().cycle()) {
+                    if !self.goes_on_after(self.pace) {
+                        break;
+                    }
+                    scope.spawn(move || self.try_new(Traffic::NewTcp, tcp));
+                    scope.spawn(move || self.try_new(Traffic::NewUdp, udp));
+                }
+            });
+            Ok(std::mem::take(&mut *lock(&self.tally)))
+        })
+    }
+
+    pub fn stop(&self) {
+        self.stopped.store(true, Ordering::SeqCst);
+    }
+
+    fn goes_on_after(&self, pause: Duration) -> bool {
+        thread::sleep(pause);
+        !self.stopped.load(Ordering::SeqCst) && self.started.elapsed() < LONGEST_LOAD
+    }
+
+    fn try_new(&self, traffic: Traffic, target: Target) {
+        let begun = Instant::now();
+        let answer = self.client.socket_here(target).and_then(|socket| {
+            Connection::open(socket, target, HANDSHAKE)?
+                .ask(ANSWER)
+                .answer()
+        });
+        self.count(traffic, 1);
+        if let Err(error) = answer {
+            self.fail(traffic, begun, format!("{target}: {error}"));
+        }
+    }
+
+    fn keep_asking(&self, mut connection: Connection, first: &Answer) {
+        self.count(Traffic::OpenTcp, 1);
+        loop {
+            let is_last = !self.goes_on_after(self.pace * 8);
+            let begun = Instant::now();
+            match connection.ask(PATIENCE) {
+                Outcome::Answered(answer) if answer == *first && is_last => return,
+                Outcome::Answered(answer) if answer == *first => {}
+                outcome => {
+                    let what = format!("{}: {outcome}", connection.target());
+                    return self.fail(Traffic::OpenTcp, begun, what);
+                }
+            }
+        }
+    }
+
+    fn keep_sending(&self, connection: &Connection) {
+        let mut socket = connection.socket();
+        let mut unanswered = BTreeMap::new();
+        let mut listen = |unanswered: &mut BTreeMap<usize, Instant>, awaited, patience| {
+            let mut reply = [0; 256];
+            let _ = socket.set_read_timeout(Some(patience));
+            while unanswered.range(awaited..).next().is_some()
+                && let Ok(length) = socket.read(&mut reply)
+            {
+                let number =
+                    Answer::parse(&reply[..length]).and_then(|(_, line)| line.parse().ok());
+                number.and_then(|number| unanswered.remove(&number));
+            }
+        };
+        let mut sent = 0;
+        while self.goes_on_after(self.pace * 8) {
+            unanswered.insert(sent, Instant::now());
+            // A send that fails goes unanswered, and is counted as that.
+            let _ = connection.socket().send(sent.to_string().as_bytes());
+            listen(&mut unanswered, sent, BEFORE_NEXT_DATAGRAM);
+            sent += 1;
+        }
+        listen(&mut unanswered, 0, ANSWER / 2);
+        self.count(Traffic::OpenUdp, sent);
+        for begun in unanswered.into_values() {
+            self.fail(
+                Traffic::OpenUdp,
+                begun,
+                format!("{}: no answer", connection.target()),
+            );
+        }
+    }
+
+    fn count(&self, traffic: Traffic, tries: usize) {
+        *lock(&self.tally).tried.entry(traffic).or_default() += tries;
+    }
+
+    fn fail(&self, traffic: Traffic, begun: Instant, what: String) {
+        lock(&self.tally).failures.push(Failure {
+            traffic,
+            begun,
+            what,
+        });
+    }
+}

@@ -1,0 +1,110 @@
+//! A node moves from kube-proxy to this proxy, and back, with no reboot.
+
+use std::fs;
+
+use anyhow::{Context, Result, ensure};
+
+use super::arena::{Arena, BOTH_PATHS, RECOVERY, judge, label};
+use super::{Finding, Setup};
+use crate::{Launch, Node, Proxy, Source, Spec, within};
+
+pub fn there_and_back(setup: &Setup) -> Result<Vec<Finding>> {
+    let modes = [
+        Proxy::Nftables,
+        Proxy::Nftables,
+        Proxy::Iptables,
+        Proxy::Iptables,
+    ];
+    let arena = Arena::build(setup, &modes, Source::Kubernetes)?;
+    let successors = || BOTH_PATHS.into_iter().cycle();
+    arena.launch(&[], &[])?;
+    let canary = arena
+        .cluster
+        .service_nowait("canary", |s| s.backends([&arena.backends[0]]))?;
+    let web = arena.web()?;
+    let routing = arena.each(|_, node| routing_of(node))?;
+
+    let there = arena.under_load("from", &web.cluster_ip(80), || {
+        crate::in_parallel(arena.sides.iter().zip(successors()), |(side, successor)| {
+            take_over(&arena, arena.node(side), successor)
+        })?;
+        follow(&arena, &canary, 1)
+    })?;
+    let back = arena.under_load("back to", &web.cluster_ip(80), || {
+        arena.each(|side, node| hand_back(node, side.proxy))?;
+        follow(&arena, &canary, 2)
+    })?;
+    let left = arena.each(|_, node| routing_of(node))?;
+    ensure!(
+        left == routing,
+        "routing was {routing:?}, and is now {left:?}"
+    );
+
+    let mut successors = successors();
+    Ok(judge(
+        there.into_iter().chain(back).collect(),
+        |finding, took| {
+            finding.case = format!("{} {}", finding.case, finding.proxy);
+            finding.proxy = successors.next().map(label).unwrap_or_default().into();
+            finding.is_ours = true;
+            finding.require_no_failure();
+            finding.deadline("up to date", took, 5);
+        },
+    ))
+}
+
+fn follow(arena: &Arena, canary: &Spec, backend: usize) -> Result<super::arena::Times> {
+    let backend = &arena.backends[backend];
+    arena.point(canary, backend)?;
+    arena.time(RECOVERY, |side, _| side.gets_answers(canary, Some(backend)))
+}
+
+/// The agent starts beside kube-proxy, which holds the health and metrics ports until it stops.
+fn take_over(arena: &Arena, node: &Node, successor: Proxy) -> Result<()> {
+    let mut command = Launch::from(successor)
+        .command(node)?
+        .context("no agent to start")?;
+    let mut agent = node.spawn(&mut command, &arena.cluster.scratch_dir()?.join("log"))?;
+    within(RECOVERY, || {
+        agent.check_running()?;
+        let is_serving =
+            !node.attachments()?.is_empty() && !node.map_entries("services")?.is_empty();
+        ensure!(is_serving, "the agent has not started:\n{}", agent.log());
+        Ok(())
+    })?;
+    node.stop_proxy()?;
+    *node.proxy() = Some(agent);
+    node.wait_until_ready()?;
+    // `kube-proxy --cleanup` would do the same, but also tries to load the machine's IPVS module.
+    node.flush_rules()
+}
+
+fn hand_back(node: &Node, kube_proxy: Proxy) -> Result<()> {
+    node.stop_proxy()?;
+    node.start_proxy(kube_proxy)?;
+    for family in ["IPv4", "IPv6"] {
+        let synced =
+            format!("kubeproxy_sync_proxy_rules_last_timestamp_seconds{{ip_family=\"{family}\"}}");
+        within(RECOVERY, || {
+            ensure!(
+                node.metric(&synced)? > 0.0,
+                "kube-proxy has written no rules"
+            );
+            Ok(())
+        })?;
+    }
+    // It is given no kubeconfig, so it works with the API server out of reach.
+    node.run(node.cli()?.arg("cleanup"))?;
+    let hooks = node.attachments()?;
+    ensure!(
+        hooks.is_empty(),
+        "cleanup left programs attached: {hooks:?}"
+    );
+    let pins = fs::read_dir(node.pin_dir()).map_or(0, Iterator::count);
+    ensure!(pins == 0, "cleanup left {pins} pins");
+    Ok(())
+}
+
+fn routing_of(node: &Node) -> Result<String> {
+    node.ip("route show table all\nrule show")
+}

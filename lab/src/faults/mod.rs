@@ -1,0 +1,116 @@
+//! Things that go wrong, under steady load. `cargo xtask chaos` prints what they cost, beside
+//! kube-proxy, and the `survival` tests check that the agent does the right thing.
+
+mod agent;
+mod api;
+mod arena;
+mod damage;
+mod finding;
+mod front;
+mod load;
+mod migration;
+mod nodes;
+mod pressure;
+mod soak;
+
+use std::time::Duration;
+
+use anyhow::Result;
+
+pub use finding::{Deadline, Finding};
+pub use load::{Tally, Traffic};
+pub use soak::soak;
+
+use crate::Proxy;
+
+pub struct Setup {
+    /// The modes of kube-proxy that suffer the fault too, where it applies to them.
+    pub peers: Vec<Proxy>,
+    /// The time between a client's new connections, over each of TCP and UDP.
+    pub pace: Duration,
+}
+
+/// A story with a cluster of its own. It fails only if it could not be told to its end.
+pub struct Fault {
+    pub name: &'static str,
+    pub summary: &'static str,
+    pub run: fn(&Setup) -> Result<Vec<Finding>>,
+}
+
+const fn fault(
+    name: &'static str,
+    summary: &'static str,
+    run: fn(&Setup) -> Result<Vec<Finding>>,
+) -> Fault {
+    Fault { name, summary, run }
+}
+
+/// The longest come first, for whoever runs several at once.
+pub const ALL: &[Fault] = &[
+    fault(
+        "restarts",
+        "The proxy is killed 50 times while endpoints change",
+        agent::restarts,
+    ),
+    fault(
+        "hung-watch",
+        "The watches hang without closing",
+        api::hung_watch,
+    ),
+    fault(
+        "api-server",
+        "The API server, etcd and the token fail in turn",
+        api::server_faults,
+    ),
+    fault(
+        "api-answers",
+        "The API server answers 429, 410 and half a list",
+        api::bad_answers,
+    ),
+    fault(
+        "migration",
+        "A node moves from kube-proxy and back",
+        migration::there_and_back,
+    ),
+    fault(
+        "false-alarms",
+        "Healthy nodes look dead",
+        nodes::false_alarms,
+    ),
+    fault(
+        "dead-node",
+        "A node goes silent while the API still lists it",
+        nodes::dead_node,
+    ),
+    fault(
+        "dead-zone",
+        "The clients' own zone goes silent, with zone hints in use",
+        nodes::dead_zone,
+    ),
+    fault(
+        "upgrade",
+        "An upgrade, one that fails, and a second agent",
+        agent::upgrades,
+    ),
+    fault(
+        "damage",
+        "Maps, links and pins are tampered with",
+        damage::tampering,
+    ),
+    fault("flush", "The firewall is flushed", damage::flush),
+    fault(
+        "syn-flood",
+        "Unanswered SYNs, ten times the flow table",
+        pressure::syn_flood,
+    ),
+    fault(
+        "full-tables",
+        "More Services than the tables hold",
+        pressure::full_tables,
+    ),
+    fault(
+        "churn",
+        "100 endpoint changes a second among 10,000 Services",
+        pressure::churn,
+    ),
+];

@@ -1,0 +1,212 @@
+//! Nodes that die while the API still lists them, and nodes that only seem to.
+
+use std::net::SocketAddr;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use socket2::{Domain, Socket, Type};
+
+use super::arena::{Arena, RECOVERY, judge};
+use super::{Finding, Setup, Traffic};
+use crate::{Endpoint, Host, Node, Source, Spec};
+
+const EJECTIONS: &str = "ebpf_proxy_ejections_total";
+const EJECTED: &str = "ebpf_proxy_ejected_nodes";
+/// The time for an agent to probe the nodes that have carried traffic, and so come to trust them.
+const ACQUAINTANCE: Duration = Duration::from_secs(2);
+/// Kubernetes would take 40 to 50 s, and kube-proxy's clients would fail for all of it.
+const SILENT_FOR: Duration = Duration::from_secs(5);
+/// Several times what a real death takes to be confirmed.
+const ALARM_FOR: Duration = Duration::from_secs(3);
+
+pub fn dead_node(setup: &Setup) -> Result<Vec<Finding>> {
+    let arena = Arena::with_peers(setup, Source::Manifests)?;
+    arena.launch(&[], &[])?;
+    silence(
+        &arena,
+        "one node of three is silent for 5 s",
+        &arena.web()?.keep(),
+        1,
+    )
+}
+
+pub fn dead_zone(setup: &Setup) -> Result<Vec<Finding>> {
+    let arena = Arena::with_peers(setup, Source::Manifests)?;
+    arena.launch(&[], &[])?;
+    let placed = arena.backends.iter().zip(arena.cluster.nodes());
+    let hinted = placed.map(|(backend, node)| backend.endpoint().for_zone(node.zone()));
+    let web = arena.cluster.service("web", |s| s.endpoints(hinted))?;
+    arena.each(|side, _| {
+        side.client
+            .reaches(web.cluster_ip(80), &arena.backends[..2])
+    })?;
+    silence(&arena, "the zone's backends are silent for 5 s", &web, 2)
+}
+
+/// Unplugs the first `count` backend nodes, and plugs them in again.
+fn silence(arena: &Arena, case: &str, web: &Spec, count: usize) -> Result<Vec<Finding>> {
+    let victims = &arena.cluster.nodes()[..count];
+    let mut silenced = Instant::now();
+    let results = arena.under_load(case, &web.cluster_ip(80), || {
+        thread::sleep(ACQUAINTANCE);
+        victims.iter().try_for_each(Node::unplug)?;
+        silenced = Instant::now();
+        let ejected = arena.time(RECOVERY / 2, |side, node| {
+            ensure!(
+                !side.proxy.is_ours() || node.metric(EJECTED)? == count as f64,
+                "not ejected"
+            );
+            Ok(())
+        })?;
+        thread::sleep(SILENT_FOR.saturating_sub(silenced.elapsed()).max(ALARM_FOR));
+        victims.iter().try_for_each(Node::plug_in)?;
+        let back = arena.time(RECOVERY, |side, _| {
+            arena.backends[..count]
+                .iter()
+                .try_for_each(|backend| side.finds(web, backend))
+        })?;
+        Ok(ejected.into_iter().zip(back).collect())
+    })?;
+    Ok(judge(results, |finding, (ejected, back)| {
+        let steered_by = match ejected {
+            Ok(took) => took + Duration::from_secs(1),
+            Err(waited) => {
+                finding.broken.push(format!("not ejected after {waited:?}"));
+                waited
+            }
+        };
+        // An open TCP connection dies with its backend, under any proxy.
+        finding.forbid(|failure| {
+            failure.traffic != Traffic::OpenTcp && failure.begun > silenced + steered_by
+        });
+        let failures = finding
+            .tally
+            .failures
+            .iter()
+            .filter(|failure| failure.traffic != Traffic::OpenTcp);
+        let last = failures
+            .map(|failure| failure.begun.saturating_duration_since(silenced))
+            .max();
+        finding.deadline("last failure", Ok(last.unwrap_or_default()), 1);
+        finding.deadline("taken back", back, 5);
+    }))
+}
+
+pub fn false_alarms(setup: &Setup) -> Result<Vec<Finding>> {
+    let arena = Arena::ours_alone(setup)?;
+    let (quiet, walled, busy) = (&arena.backends[0], &arena.backends[1], &arena.backends[2]);
+    let nodes = arena.cluster.nodes();
+    nodes[1].nft(
+        "table inet wall {
+            chain input { type filter hook input priority 0; iifname eth0 meta l4proto { tcp, udp } drop; }
+        }",
+    )?;
+    arena.launch(&[], &[])?;
+    let web = arena.web()?;
+    let service = |endpoint| {
+        Ok::<_, anyhow::Error>(
+            arena
+                .cluster
+                .service("one", |s| s.endpoints([endpoint]))?
+                .keep(),
+        )
+    };
+    // The load stays off the suspected node: an answered handshake there would clear it.
+    let elsewhere = service(busy.endpoint())?.cluster_ip(80);
+    arena.each(|side, _| side.client.reaches(web.cluster_ip(80), &arena.backends))?;
+    thread::sleep(ACQUAINTANCE);
+
+    let mut findings = Vec::new();
+    for (case, backend, node) in [
+        ("a NetworkPolicy blocks a client", quiet, &nodes[0]),
+        ("the same, with a firewall between nodes", walled, &nodes[1]),
+    ] {
+        let blocked = service(backend.endpoint())?;
+        findings.extend(arena.unnoticed(case, &elsewhere, || {
+            node.nft("table inet policy { chain forward { type filter hook forward priority 0; drop; }; }")?;
+            let verdicts = knock(&arena, &blocked);
+            node.nft("delete table inet policy").and(verdicts)
+        })?);
+    }
+
+    let (_listener, endpoint) = full_queue(quiet)?;
+    let overloaded = service(endpoint)?;
+    findings.extend(arena.unnoticed("a full accept queue", &elsewhere, || {
+        knock(&arena, &overloaded)
+    })?);
+
+    let lossy = arena.under_load("2% of packets are lost", &web.cluster_ip(80), || {
+        let fabric = arena.cluster.fabric();
+        let chains = nodes.iter().enumerate().map(|(at, node)| {
+            let hook = format!(
+                "type filter hook ingress device \"{}\" priority 0",
+                node.name()
+            );
+            format!("chain c{at} {{ {hook}; numgen random mod 100 < 2 drop; }}\n")
+        });
+        fabric.nft(&format!(
+            "table netdev loss {{\n{}}}",
+            chains.collect::<String>()
+        ))?;
+        thread::sleep(ALARM_FOR * 2);
+        fabric.nft("delete table netdev loss")?;
+        arena.each(|_, node| Ok(ejected_nothing(node)))
+    })?;
+    let cut_off = arena.under_load("the node's own link is lost", &web.cluster_ip(80), || {
+        arena.each(|_, node| {
+            node.unplug()?;
+            thread::sleep(ALARM_FOR);
+            node.plug_in()?;
+            thread::sleep(ALARM_FOR / 2);
+            Ok(ejected_nothing(node))
+        })
+    })?;
+    findings.extend(judge(
+        lossy.into_iter().chain(cut_off).collect(),
+        |finding, verdict| {
+            if finding.tally.failures.is_empty() {
+                finding
+                    .broken
+                    .push("no packet was lost, so nothing was tested".into());
+            }
+            finding.require(verdict);
+        },
+    ));
+    Ok(findings)
+}
+
+/// Each client dials a Service that never answers.
+fn knock(arena: &Arena, service: &Spec) -> Result<Vec<Result<()>>> {
+    arena.each(|side, node| {
+        let start = Instant::now();
+        while start.elapsed() < ALARM_FOR {
+            side.client.is_dropped(service.cluster_ip(80).tcp())?;
+        }
+        Ok(ejected_nothing(node))
+    })
+}
+
+fn ejected_nothing(node: &Node) -> Result<()> {
+    let ejections = node.metric(EJECTIONS)?;
+    ensure!(
+        ejections == 0.0,
+        "{ejections} ejections so far:\n{}",
+        node.proxy_log()
+    );
+    Ok(())
+}
+
+/// A listener that accepts nothing, and the connection that fills its queue.
+fn full_queue(pod: &Host) -> Result<([Socket; 2], Endpoint)> {
+    const PORT: u16 = 8081;
+    let sockets = pod.enter(|| {
+        let open = || Socket::new(Domain::IPV6, Type::STREAM, None);
+        let (listener, filler) = (open()?, open()?);
+        listener.bind(&SocketAddr::from(([0u16; 8], PORT)).into())?;
+        listener.listen(0)?;
+        filler.connect(&SocketAddr::from((pod.ips().v6, PORT)).into())?;
+        Ok([listener, filler])
+    })?;
+    Ok((sockets, Endpoint::at(pod, PORT)))
+}

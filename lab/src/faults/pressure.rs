@@ -1,0 +1,180 @@
+//! More flows, Services and changes than is comfortable.
+
+use std::net::{IpAddr, SocketAddr};
+use std::thread;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use socket2::{Domain, Socket, Type};
+
+use super::arena::{Arena, RECOVERY, judge, service_entries};
+use super::{Finding, Setup};
+use crate::{BACKEND_PORT, Endpoint, Host, Node, PATIENCE, Source, Spec, Target, within};
+
+const FLOWS: u16 = 4096;
+const IDLE_CONNECTIONS: usize = 100;
+const REFUSED: &str = "ebpf_proxy_refused_services";
+
+/// kube-proxy gets as many SYNs, but not as small a table: conntrack's size is the machine's.
+pub fn syn_flood(setup: &Setup) -> Result<Vec<Finding>> {
+    let arena = Arena::with_peers(setup, Source::Manifests)?;
+    arena.launch(&[&format!("--max-flows={FLOWS}")], &[])?;
+    let sink = arena.cluster.node(0).pod("sink")?;
+    sink.nft("table inet sink { chain input { type filter hook input priority 0; tcp dport 8080 counter drop; }; }")?;
+    let flooded = arena
+        .cluster
+        .service("sink", |s| s.endpoints([Endpoint::at(&sink, BACKEND_PORT)]))?;
+    let web = arena.web()?;
+    let syns = 10 * FLOWS;
+
+    let findings = arena.unnoticed(
+        &format!("{syns} unanswered SYNs"),
+        &web.cluster_ip(80),
+        || {
+            arena.each(|_, node| {
+                // The socket shortcut makes no flows, so these sockets are kept from it.
+                let (idler, flooder) = (node.unhooked_pod("idler")?, node.unhooked_pod("flooder")?);
+                let targets = web.cluster_ip(80).tcp();
+                let mut idle = Vec::new();
+                for target in targets.iter().cycle().take(IDLE_CONNECTIONS) {
+                    let mut connection = idler.connect(*target)?;
+                    idle.push((connection.ask(PATIENCE).answer()?, connection));
+                }
+                for target in flooded.cluster_ip(80).tcp() {
+                    flood(&flooder, target, syns / 2)?;
+                }
+                let survived = |(first, connection): &mut (_, crate::Connection)| {
+                    ensure!(
+                        connection.ask(PATIENCE).answer()? == *first,
+                        "another backend answered"
+                    );
+                    Ok(())
+                };
+                let connects = idler.reaches(targets, &arena.backends).map(drop);
+                Ok(idle
+                    .iter_mut()
+                    .try_for_each(survived)
+                    .context("an idle connection broke")
+                    .and(connects))
+            })
+        },
+    )?;
+
+    let rules = sink.nft("list table inet sink")?;
+    let arrived = rules
+        .split("packets ")
+        .nth(1)
+        .and_then(|rest| rest.split(' ').next()?.parse().ok());
+    let (arrived, sent): (usize, _) = (
+        arrived.context("no counter")?,
+        usize::from(syns) * arena.sides.len(),
+    );
+    ensure!(
+        arrived > sent / 2,
+        "only {arrived} of {sent} SYNs made a flow"
+    );
+    Ok(findings)
+}
+
+/// Each socket is closed as soon as its SYN has left, which sends nothing more.
+fn flood(client: &Host, target: Target, count: u16) -> Result<()> {
+    let source: IpAddr = client.ips().of(target.family());
+    client.enter(|| {
+        for port in 10_000..10_000 + count {
+            let socket = Socket::new(
+                Domain::for_address(target.address),
+                Type::STREAM.nonblocking(),
+                None,
+            )?;
+            socket.bind(&SocketAddr::new(source, port).into())?;
+            ensure!(
+                socket.connect(&target.address.into()).is_err(),
+                "{target} answered"
+            );
+        }
+        Ok(())
+    })
+}
+
+pub fn full_tables(setup: &Setup) -> Result<Vec<Finding>> {
+    let mut findings = Vec::new();
+    // Each Service here takes 4 frontends and at least 12 backends.
+    for (case, flag) in [
+        ("no room for frontends", "--max-frontends=32"),
+        ("no room for backends", "--max-backends=96"),
+    ] {
+        let arena = Arena::ours_alone(setup)?;
+        arena.launch(&[flag], &[])?;
+        let web = arena.web()?;
+        let before = arena.each(|_, node| service_entries(node))?;
+        findings.extend(arena.unnoticed(case, &web.cluster_ip(80), || {
+            let verdict = overflow(&arena);
+            arena.cluster.settle()?;
+            let after = arena.each(|_, node| service_entries(node))?;
+            ensure!(
+                after == before,
+                "entries leaked: {before:?} became {after:?}"
+            );
+            verdict
+        })?);
+    }
+    Ok(findings)
+}
+
+/// Fills the tables, adds one Service more, and then makes room for it.
+fn overflow(arena: &Arena) -> Result<Vec<Result<()>>> {
+    let add = |name| {
+        arena
+            .cluster
+            .service_nowait(name, |s| s.backends(&arena.backends))
+    };
+    let refused = |node: &Node, is_right: fn(f64) -> bool| {
+        within(RECOVERY, || {
+            let count = node.metric(REFUSED)?;
+            ensure!(is_right(count), "{count} Services are refused");
+            Ok(())
+        })
+    };
+    let fillers = (0..10).map(|_| add("filler")).collect::<Result<Vec<_>>>()?;
+    arena.each(|_, node| refused(node, |count| count > 0.0))?;
+    let late = add("late")?;
+    let spec: &Spec = &late;
+    arena.each(|_, node| {
+        within(RECOVERY, || {
+            ensure!(
+                node.proxy_log().contains(&spec.name),
+                "the log does not name {}",
+                spec.name
+            );
+            Ok(())
+        })
+    })?;
+    drop(fillers);
+    arena.each(|side, node| {
+        let served = |()| within(RECOVERY, || side.gets_answers(spec, None));
+        Ok(refused(node, |count| count == 0.0).and_then(served))
+    })
+}
+
+/// kube-proxy is left out: it takes minutes to load this many Services.
+pub fn churn(setup: &Setup) -> Result<Vec<Finding>> {
+    const LASTS: Duration = Duration::from_secs(4);
+    let arena = Arena::ours_alone(setup)?;
+    arena.cluster.crowd(10_000)?;
+    arena.launch(&[], &[])?;
+    let mut web = arena.web()?;
+    let results = arena.under_load("4 s of churn", &web.cluster_ip(80), || {
+        let pause = Duration::from_millis(10);
+        let ((), changes) = arena.churning(&mut web, pause, || {
+            thread::sleep(LASTS);
+            Ok(())
+        })?;
+        let targets = web.cluster_ip(80);
+        arena.each(|side, _| Ok((changes, side.client.reaches(&targets, &arena.backends))))
+    })?;
+    Ok(judge(results, |finding, (changes, converged)| {
+        finding.require_no_failure();
+        finding.require(converged.map(drop));
+        finding.notes.push(format!("{changes} changes"));
+    }))
+}

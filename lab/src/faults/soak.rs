@@ -1,0 +1,144 @@
+//! A long run with churn, which must leave the agent as it found it.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+
+use super::arena::{Arena, BOTH_PATHS, judge, service_entries};
+use super::{Finding, Setup};
+use crate::{Kind, Node, Service, Source, Usage, within};
+
+/// The allocator and the buffers reach their working size in this much of the run.
+const WARM_UP: Duration = Duration::from_secs(20);
+/// Longer than the timeouts of closed TCP flows and of UDP flows.
+const DRAIN: Duration = Duration::from_secs(300);
+const PASSING_SERVICES: usize = 30;
+const MEMORY_GROWTH: f64 = 1.2;
+
+pub fn soak(setup: &Setup, length: Duration) -> Result<Vec<Finding>> {
+    let arena = Arena::build(setup, &BOTH_PATHS, Source::Kubernetes)?;
+    arena.launch(&[], &[])?;
+    let mut web = arena.web()?;
+    let flows = arena.each(|_, node| flows_of(node))?;
+    stir(&arena, &mut web, WARM_UP)?;
+    let before = arena.each(|_, node| State::of(node))?;
+
+    let results = arena.under_load(
+        "Services, endpoints and pods come and go",
+        &web.cluster_ip(80),
+        || {
+            stir(&arena, &mut web, length)?;
+            Ok(arena.sides.iter().zip(before).zip(flows).collect())
+        },
+    )?;
+    Ok(judge(results, |finding, ((side, before), flows)| {
+        let node = arena.node(side);
+        finding.require_no_failure();
+        finding.require(within(DRAIN, || {
+            let left = flows_of(node)?;
+            if left > flows {
+                thread::sleep(Duration::from_secs(2));
+            }
+            ensure!(
+                left <= flows,
+                "flow_index had {flows} entries, and has {left}"
+            );
+            Ok(())
+        }));
+        let compared = State::of(node).and_then(|after| {
+            finding.notes.push(before.describe(&after));
+            before.check(&after)
+        });
+        finding.require(compared);
+    }))
+}
+
+/// Ends with the Services and pods that it began with.
+fn stir(arena: &Arena, web: &mut Service, length: Duration) -> Result<()> {
+    let start = Instant::now();
+    let (mut services, mut pods) = (VecDeque::new(), Vec::new());
+    for turn in (0..).take_while(|_| start.elapsed() < length) {
+        let leaving = turn % arena.backends.len();
+        let staying = (arena.backends.iter().enumerate()).filter(|(at, _)| *at != leaving);
+        web.change_nowait(|s| s.backends(staying.map(|(_, backend)| backend)))?;
+
+        let scheduler = ["random", "round-robin", "least-connection", "maglev"][turn % 4];
+        services.push_back(arena.cluster.service_nowait("passing", |s| {
+            s.kind(Kind::LoadBalancer)
+                .with(|s| s.allocate_node_ports = false)
+                .source_ranges(["10.0.0.0/8"])
+                .annotation("ebpf-proxy/scheduler", scheduler)
+                .backends(&arena.backends)
+        })?);
+        if services.len() > PASSING_SERVICES {
+            services.pop_front();
+        }
+        if turn % 20 == 0 {
+            pods = arena.each(|_, node| node.pod("passing"))?;
+        }
+        thread::sleep(Duration::from_millis(100));
+    }
+    drop((services, pods));
+    web.change(|s| s.backends(&arena.backends))?;
+    // The kernel removes a pod's devices a moment after its last user has gone.
+    thread::sleep(Duration::from_secs(3));
+    Ok(())
+}
+
+fn flows_of(node: &Node) -> Result<usize> {
+    Ok(node.map_entries("flow_index")?.len())
+}
+
+struct State {
+    entries: BTreeMap<&'static str, usize>,
+    usage: Usage,
+}
+
+impl State {
+    fn of(node: &Node) -> Result<Self> {
+        let mut entries = service_entries(node)?;
+        entries.insert("devices", node.map_entries("devices")?.len());
+        entries.insert("hooks", node.attachments()?.len());
+        Ok(Self {
+            entries,
+            usage: node.proxy_usage()?,
+        })
+    }
+
+    fn describe(&self, after: &Self) -> String {
+        let [
+            (entries, files, kib),
+            (entries_after, files_after, kib_after),
+        ] = [self, after].map(|state| {
+            (
+                state.entries.values().sum::<usize>(),
+                state.usage.open_files,
+                state.usage.resident_bytes >> 10,
+            )
+        });
+        format!(
+            "entries {entries} to {entries_after}, files {files} to {files_after}, resident {kib} to {kib_after} KiB"
+        )
+    }
+
+    fn check(&self, after: &Self) -> Result<()> {
+        ensure!(
+            after.entries == self.entries,
+            "{:?} became {:?}",
+            self.entries,
+            after.entries
+        );
+        ensure!(
+            after.usage.open_files <= self.usage.open_files,
+            "file descriptors leaked"
+        );
+        let growth = after.usage.resident_bytes as f64 / self.usage.resident_bytes as f64;
+        ensure!(
+            growth <= MEMORY_GROWTH,
+            "resident memory grew {growth:.2} times"
+        );
+        Ok(())
+    }
+}

@@ -1,0 +1,50 @@
+//! The agent does the right thing under each fault of `cargo xtask chaos`, and under each
+//! scheduler. How fast it does so is for that command to measure.
+
+mod schedulers;
+
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use lab::faults::{self, Fault, Setup};
+use libtest_mimic::{Arguments, Trial};
+
+/// Faults mostly wait, but each has a cluster to start.
+const SIDE_BY_SIDE: usize = 5;
+
+fn main() -> ExitCode {
+    let mut arguments = Arguments::from_args();
+    if !arguments.list {
+        lab::seal();
+    }
+    arguments.test_threads.get_or_insert(SIDE_BY_SIDE);
+
+    let faults = faults::ALL
+        .iter()
+        .map(|fault| trial(format!("faults::{}", fault.name), || survives(fault)));
+    let trials = faults.chain(schedulers::trials()).collect();
+    libtest_mimic::run(&arguments, trials).exit_code()
+}
+
+fn trial(name: String, test: impl FnOnce() -> Result<()> + Send + 'static) -> Trial {
+    Trial::test(name, || test().map_err(|error| format!("{error:#}").into()))
+}
+
+fn survives(fault: &Fault) -> Result<()> {
+    let findings = (fault.run)(&Setup {
+        peers: Vec::new(),
+        pace: Duration::from_millis(20),
+    })?;
+    ensure!(!findings.is_empty(), "nothing was judged");
+    let broken: Vec<_> = (findings.iter())
+        .flat_map(|finding| {
+            finding
+                .broken
+                .iter()
+                .map(|promise| format!("{}, {}: {promise}", finding.case, finding.proxy))
+        })
+        .collect();
+    ensure!(broken.is_empty(), "{}", broken.join("\n"));
+    Ok(())
+}
