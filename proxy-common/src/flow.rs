@@ -63,7 +63,7 @@ stored! { 144,
         pub node: NodeId,
         pub opened: Moment,
         pub last_seen: Moment,
-        /// The sum of the epochs when a UDP flow last checked its backend.
+        /// The epoch when a UDP flow last checked its backend.
         pub epoch: u32,
         /// Set while the flow counts in `loads`.
         pub counted: u32,
@@ -96,6 +96,27 @@ coded! {
     }
 }
 
+stored! { 16,
+    /// The timeouts that kube-proxy's `conntrack` settings cover, in seconds.
+    pub struct Timeouts {
+        pub established: u32,
+        pub half_closed: u32,
+        pub udp: u32,
+        pub udp_stream: u32,
+    }
+}
+
+impl Timeouts {
+    pub const KUBE_PROXY: Self = Self {
+        established: 86_400,
+        half_closed: 3600,
+        udp: 30,
+        udp_stream: 120,
+    };
+    /// The longest that a [`Moment`] can measure, with room to spare.
+    pub const LONGEST: u32 = 20 * 86_400;
+}
+
 /// A UDP flow that is still answered this long after it began is a stream.
 const UDP_STREAM_AGE: u32 = 2 * SECOND;
 
@@ -108,18 +129,24 @@ impl Flow {
     /// A request in the given form.
     #[inline(always)]
     pub fn request(&self, form: Form) -> Tuple {
-        let source = match form {
-            Form::Dialled => (self.client, self.client_port),
+        let (source, source_port) = match form {
+            Form::Dialled => (self.client.bits(), self.client_port),
             // The node's own packets skip routing, and have their last form at once.
-            Form::Inside if self.kind() == FlowKind::Host => (self.masquerade, self.inside_port),
-            Form::Inside => (self.client, self.inside_port),
-            Form::Wire => (self.masquerade, self.wire_port as u16),
+            Form::Inside if self.kind() == FlowKind::Host => {
+                (self.masquerade.bits(), self.inside_port)
+            }
+            Form::Inside => (self.client.bits(), self.inside_port),
+            Form::Wire => (self.masquerade.bits(), self.wire_port as u16),
         };
-        let destination = match form {
-            Form::Dialled => (self.frontend, self.frontend_port),
-            Form::Inside | Form::Wire => (self.backend, self.backend_port),
+        let (destination, destination_port) = match form {
+            Form::Dialled => (self.frontend.bits(), self.frontend_port),
+            Form::Inside | Form::Wire => (self.backend.bits(), self.backend_port),
         };
-        Tuple::new(self.protocol, source, destination)
+        Tuple::new(
+            self.protocol,
+            (Ip::from_bits(source), source_port),
+            (Ip::from_bits(destination), destination_port),
+        )
     }
 
     #[inline(always)]
@@ -145,29 +172,28 @@ impl Flow {
         }
     }
 
-    /// How long the flow outlasts its last packet: netfilter's timeouts, as
-    /// kube-proxy sets them.
+    /// How long the flow outlasts its last packet: as long as netfilter's would.
     #[inline(always)]
-    pub const fn timeout(&self) -> u32 {
+    pub const fn timeout(&self, timeouts: &Timeouts) -> u32 {
         let seconds = if self.protocol == TCP {
             match self.tcp.state() {
                 TcpState::SynSent | TcpState::TimeWait => 120,
                 TcpState::SynReceived => 60,
-                TcpState::Established => 86_400,
-                TcpState::HalfClosed => 3600,
+                TcpState::Established => timeouts.established,
+                TcpState::HalfClosed => timeouts.half_closed,
                 TcpState::Reset => 10,
             }
         } else if self.is_live() {
-            120
+            timeouts.udp_stream
         } else {
-            30
+            timeouts.udp
         };
-        seconds * SECOND
+        seconds.wrapping_mul(SECOND)
     }
 
     #[inline(always)]
-    pub const fn is_expired(&self, now: Moment) -> bool {
-        now.since(self.last_seen) > self.timeout()
+    pub const fn is_expired(&self, now: Moment, timeouts: &Timeouts) -> bool {
+        now.since(self.last_seen) > self.timeout(timeouts)
     }
 }
 
@@ -192,15 +218,19 @@ impl FlowKey {
     #[inline(always)]
     pub fn of(tuple: &Tuple, form: Form) -> (Self, bool) {
         let translated = form != Form::Dialled;
-        let in_order = !translated || precedes(tuple.from(), tuple.to());
+        let in_order = !translated || source_precedes(tuple);
+        let (source, destination) = (
+            (tuple.source.bits(), tuple.source_port),
+            (tuple.destination.bits(), tuple.destination_port),
+        );
         let (first, second) = if in_order {
-            (tuple.from(), tuple.to())
+            (source, destination)
         } else {
-            (tuple.to(), tuple.from())
+            (destination, source)
         };
         let key = Self {
-            first: first.0,
-            second: second.0,
+            first: Ip::from_bits(first.0),
+            second: Ip::from_bits(second.0),
             first_port: first.1,
             second_port: second.1,
             protocol: tuple.protocol,
@@ -212,8 +242,10 @@ impl FlowKey {
 }
 
 #[inline(always)]
-fn precedes((one, one_port): (Ip, u16), (other, other_port): (Ip, u16)) -> bool {
-    let ([one_high, one_low], [other_high, other_low]) = (one.halves(), other.halves());
+fn source_precedes(tuple: &Tuple) -> bool {
+    let ([one_high, one_low], [other_high, other_low]) =
+        (tuple.source.halves(), tuple.destination.halves());
+    let (one_port, other_port) = (tuple.source_port, tuple.destination_port);
     if one_port != other_port {
         one_port < other_port
     } else if one_low != other_low {
@@ -277,11 +309,17 @@ mod tests {
             ..Flow::default()
         };
         flow.last_seen = flow.opened.plus(5 * SECOND);
-        assert_eq!((flow.is_live(), flow.timeout()), (false, 30 * SECOND));
+        assert_eq!(
+            (flow.is_live(), flow.timeout(&Timeouts::KUBE_PROXY)),
+            (false, 30 * SECOND)
+        );
         flow.tcp.server_sent = 1;
-        assert_eq!((flow.is_live(), flow.timeout()), (true, 120 * SECOND));
-        assert!(!flow.is_expired(flow.last_seen.plus(120 * SECOND)));
-        assert!(flow.is_expired(flow.last_seen.plus(121 * SECOND)));
+        assert_eq!(
+            (flow.is_live(), flow.timeout(&Timeouts::KUBE_PROXY)),
+            (true, 120 * SECOND)
+        );
+        assert!(!flow.is_expired(flow.last_seen.plus(120 * SECOND), &Timeouts::KUBE_PROXY));
+        assert!(flow.is_expired(flow.last_seen.plus(121 * SECOND), &Timeouts::KUBE_PROXY));
         flow.last_seen = flow.opened.plus(SECOND);
         assert!(!flow.is_live());
     }

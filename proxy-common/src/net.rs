@@ -56,6 +56,20 @@ impl Ip {
         cast(self)
     }
 
+    /// The address as a number, which the compiler keeps in two registers. A
+    /// choice between two `Ip`s would put both on the programs' 512-byte stack.
+    #[inline(always)]
+    pub fn bits(self) -> u128 {
+        u128::from_ne_bytes(self.octets)
+    }
+
+    #[inline(always)]
+    pub fn from_bits(bits: u128) -> Self {
+        Self {
+            octets: bits.to_ne_bytes(),
+        }
+    }
+
     #[inline(always)]
     pub fn is_v4(self) -> bool {
         self.halves()[0] == 0 && self.words()[2] == Self::V4_MARK
@@ -183,8 +197,8 @@ impl Tuple {
     #[inline(always)]
     pub fn new(protocol: u8, source: (Ip, u16), destination: (Ip, u16)) -> Self {
         Self {
-            source: source.0,
-            destination: destination.0,
+            source: Ip::from_bits(source.0.bits()),
+            destination: Ip::from_bits(destination.0.bits()),
             source_port: source.1,
             destination_port: destination.1,
             protocol,

@@ -1,5 +1,6 @@
 //! What the kernel programs know of the node that they run on.
 
+use crate::flow::Timeouts;
 use crate::net::{Ip, Subnet};
 use crate::policy::Source;
 use crate::service::NodeId;
@@ -11,7 +12,7 @@ pub const LOOPBACK_INDEX: u32 = 1;
 /// The number of sidecar ports that the socket hook looks for.
 pub const MESH_PORTS: usize = 4;
 
-stored! { 96,
+stored! { 112,
     /// The one value of `settings`.
     pub struct Settings {
         pub pods_v4: Subnet,
@@ -20,6 +21,7 @@ stored! { 96,
         pub host_netns_cookie: u64,
         /// Outbound ports of mesh sidecars, ended by a zero.
         pub mesh_ports: [u16; MESH_PORTS],
+        pub timeouts: Timeouts,
         pub first_snat_port: u16,
         pub snat_ports: u16,
         /// Pods are told by [`Device::leads_to_pods`], not by their address.
@@ -55,8 +57,7 @@ impl Settings {
 }
 
 stored! { 4,
-    /// A value of `signals`, an array indexed by [`Signal`]. Each has one
-    /// writer, and is written whole.
+    /// A value of `signals`, an array indexed by [`Signal`].
     pub struct SignalValue {
         pub value: u32,
     }
@@ -66,12 +67,10 @@ coded! {
     pub enum Signal {
         /// Changes after each write that may take a backend from a UDP flow,
         /// so that flows check their backend only then.
-        ServiceEpoch = 0 as "service epoch",
-        /// The same, for a change of the node's addresses.
-        AddressEpoch = 1 as "address epoch",
+        Epoch = 0 as "epoch",
         /// The [`Moment`] until which detours hold. The agent keeps renewing
         /// it, so an ejection ends by itself if the agent dies.
-        DetourLease = 2 as "detour lease",
+        DetourLease = 1 as "detour lease",
     }
 }
 

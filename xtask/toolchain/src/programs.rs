@@ -63,6 +63,8 @@ impl KernelPrograms {
             // Fetching atomics need v3. Linux 6.1 does not know v4.
             "-Ctarget-cpu=v3",
             "-Clink-arg=--btf",
+            // Otherwise even three bytes of padding are zeroed by a call to a loop.
+            "-Clink-arg=--disable-expand-memcpy-in-order",
             &linker,
         ];
         let mut command = cargo();

@@ -1,0 +1,86 @@
+//! Giving a flow a translated tuple that nothing else is using.
+
+use proxy_common::flow::Form;
+use proxy_common::net::{TCP, Tuple};
+use proxy_common::node::Device;
+use proxy_common::time::{Moment, SECOND};
+
+use super::index::{self, Side};
+use crate::maps;
+use crate::sys::skb::Skb;
+use crate::sys::{self, socket};
+
+/// Tries that take only a port that no flow holds.
+const UNUSED_TRIES: u32 = 4;
+/// Tries after which even a flow that has only just closed gives up its port.
+const PATIENT_TRIES: u32 = 32;
+const ALL_TRIES: u32 = 128;
+/// A prime above any range's size, so the tries visit different ports.
+const STRIDE: u32 = 100_003;
+
+/// A request for a source port. On success, `tuple` has it.
+#[repr(C)]
+pub struct Claim {
+    pub tuple: Tuple,
+    pub slot: u32,
+    pub generation: u32,
+    pub now: Moment,
+    /// The namespace whose sockets could be using the tuple.
+    pub netns: i32,
+    pub form: u8,
+    /// Try the port in `tuple` before any other.
+    pub keeps_port: u8,
+    /// The tuple's source is one of the node's own addresses.
+    pub source_is_node: u8,
+    /// Set if the port was taken over from a closed flow.
+    pub inherited: u8,
+}
+
+subprogram! {
+    pub fn claim_port(skb: Skb, claim: &mut Claim) -> bool {
+        if claim.keeps_port != 0 && try_port(skb, claim, 0) {
+            return true;
+        }
+        let Some(settings) = maps::settings() else { return false };
+        let start = sys::random() >> 1;
+        for attempt in 0..ALL_TRIES {
+            let least_idle = match attempt {
+                ..UNUSED_TRIES => u32::MAX,
+                UNUSED_TRIES..PATIENT_TRIES => SECOND,
+                _ => 0,
+            };
+            let Some(offset) = (start + attempt * STRIDE).checked_rem(settings.snat_ports.into()) else { break };
+            claim.tuple.source_port = settings.first_snat_port.wrapping_add(offset as u16);
+            if try_port(skb, claim, least_idle) {
+                return true;
+            }
+        }
+        false
+    }
+}
+
+subprogram! {
+    /// A closed flow gives up the port once it has been idle for `least_idle`.
+    fn try_port(skb: Skb, claim: &mut Claim, least_idle: u32) -> bool {
+        let tuple = &claim.tuple;
+        if tuple.from() == tuple.to() {
+            // Its replies could not be told from its requests.
+            return false;
+        }
+        let holder = index::find(tuple, Side::Translated, claim.now);
+        if holder.as_ref().is_some_and(|holder| !holder.flow.is_closed() || claim.now.since(holder.flow.last_seen) < least_idle) {
+            return false;
+        }
+        // A pod's UDP socket would find itself here. Its direct traffic to a
+        // backend has a flow of its own instead.
+        let asks_sockets = claim.source_is_node != 0 || (tuple.protocol == TCP && claim.netns != Device::NO_PEER);
+        if asks_sockets && socket::sends(skb, tuple, claim.netns) {
+            return false;
+        }
+        claim.inherited = holder.is_some().into();
+        if let Some(holder) = holder {
+            holder.release();
+        }
+        index::link_flow(tuple, Form::from_code(claim.form), claim.slot, claim.generation)
+    }
+}

@@ -1,0 +1,292 @@
+//! The packet that a tc program is given.
+
+use core::mem::MaybeUninit;
+use core::ptr;
+
+use aya_ebpf::bindings::bpf_adj_room_mode::{BPF_ADJ_ROOM_MAC, BPF_ADJ_ROOM_NET};
+use aya_ebpf::bindings::{
+    __sk_buff, BPF_F_INGRESS, BPF_F_MARK_MANGLED_0, BPF_F_PSEUDO_HDR, BPF_F_RECOMPUTE_CSUM,
+    TC_ACT_SHOT, TC_ACT_UNSPEC,
+};
+use aya_ebpf::helpers::generated as helpers;
+use aya_ebpf::programs::TcContext;
+use network_types::ip::{Ipv4Hdr, Ipv6Hdr};
+use network_types::tcp::TcpHdr;
+use network_types::udp::UdpHdr;
+use proxy_common::checksum::Sum;
+use proxy_common::flow::Flow;
+use proxy_common::net::Ip;
+
+use super::checked_len;
+
+/// What happens to a packet next.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Verdict(pub(super) i32);
+
+word!(Verdict, |verdict| verdict.0.cast_unsigned(), |word| Self(
+    word.cast_signed()
+));
+
+impl Verdict {
+    /// On to the next program on the hook, and then the stack.
+    pub const NEXT: Self = Self(TC_ACT_UNSPEC);
+    pub const DROP: Self = Self(TC_ACT_SHOT);
+
+    pub const fn code(self) -> i32 {
+        self.0
+    }
+}
+
+/// # Safety
+/// Any bytes are a valid value, and there is no padding.
+pub unsafe trait Plain {}
+
+macro_rules! plain {
+    // SAFETY: these hold only integers, with no gaps.
+    ($($ty:ty),+) => {$(unsafe impl Plain for $ty {})+};
+}
+
+plain!(u8, u16, u32, Ip, Flow, Ipv4Hdr, Ipv6Hdr, TcpHdr, UdpHdr);
+// SAFETY: arrays add no padding.
+unsafe impl<T: Plain, const N: usize> Plain for [T; N] {}
+
+/// Lets the compiler read a header's byte fields as whole words.
+#[repr(C, align(8))]
+struct Aligned<T>(T);
+
+/// Which checksum a change is applied to.
+#[derive(Clone, Copy)]
+pub struct ChecksumField {
+    pub offset: u32,
+    /// Zero means that there is no checksum, as in UDP.
+    pub is_optional: bool,
+}
+
+const PACKET_HOST: u32 = 0;
+
+#[derive(Clone, Copy)]
+pub struct Skb(pub(super) *mut __sk_buff);
+
+macro_rules! fields {
+    ($($(#[$meta:meta])* $name:ident: $field:ident,)+) => {$(
+        $(#[$meta])*
+        #[inline(always)]
+        pub fn $name(self) -> u32 {
+            // SAFETY: the context is valid while the program runs. The read is
+            // volatile because the verifier wants the field read whole, in place.
+            unsafe { (&raw const (*self.0).$field).read_volatile() }
+        }
+    )+};
+}
+
+/// Calls a helper that takes the packet first, and says whether it succeeded.
+macro_rules! helper {
+    ($name:ident($skb:expr $(, $arg:expr)*)) => {
+        // SAFETY: the context is valid while the program runs, and each pointer
+        // is passed with the size of what it points to.
+        (unsafe { helpers::$name($skb.0.cast() $(, $arg)*) } == 0)
+    };
+}
+
+impl Skb {
+    #[inline(always)]
+    pub fn of(ctx: &TcContext) -> Self {
+        Self(ctx.skb.skb)
+    }
+
+    fields! {
+        len: len,
+        /// The device that the program is running on.
+        device: ifindex,
+        /// The device that the packet came in by, or zero if the node made it.
+        arrival_device: ingress_ifindex,
+        /// The payload of each segment if this stands for several, or zero.
+        segment_size: gso_size,
+        /// In network byte order.
+        ether_type: protocol,
+        packet_type: pkt_type,
+        vlan_present: vlan_present,
+        vlan_tag: vlan_tci,
+        start: data,
+        end: data_end,
+    }
+
+    /// Whether the frame was addressed to this device.
+    #[inline(always)]
+    pub fn is_for_device(self) -> bool {
+        self.packet_type() == PACKET_HOST
+    }
+
+    /// Whether the frame belongs to a VLAN, whose own device will see it.
+    #[inline(always)]
+    pub fn is_in_vlan(self) -> bool {
+        self.vlan_present() != 0 && self.vlan_tag() & 0xfff != 0
+    }
+
+    /// `N` words at `offset`, without a helper call. Fails if they aren't in
+    /// the packet's first buffer.
+    #[inline(always)]
+    pub fn peek<const N: usize>(self, offset: u32) -> Option<[u32; N]> {
+        let at = self.start() as usize + offset as usize;
+        // SAFETY: the words lie before the end, and BPF allows any alignment here.
+        (at + size_of::<[u32; N]>() <= self.end() as usize)
+            .then(|| unsafe { *(at as *const [u32; N]) })
+    }
+
+    #[inline(always)]
+    pub fn load<T: Plain>(self, offset: u32) -> Option<T> {
+        let mut value = MaybeUninit::<Aligned<T>>::uninit();
+        let loaded = helper!(bpf_skb_load_bytes(
+            self,
+            offset,
+            value.as_mut_ptr().cast(),
+            size_of::<T>() as u32
+        ));
+        // SAFETY: the helper has filled it, and any bytes are a `T`.
+        loaded.then(|| unsafe { value.assume_init().0 })
+    }
+
+    /// Fills the first `len` bytes of `buffer`.
+    #[inline(always)]
+    pub fn load_into<T: Plain>(self, offset: u32, buffer: &mut T, len: u32) -> Option<()> {
+        let len = checked_len(len, size_of::<T>())?;
+        helper!(bpf_skb_load_bytes(
+            self,
+            offset,
+            ptr::from_mut(buffer).cast(),
+            len
+        ))
+        .then_some(())
+    }
+
+    /// For a change that a checksum in the packet will cancel.
+    #[inline(always)]
+    pub fn store<T: Plain>(self, offset: u32, value: &T) -> Option<()> {
+        helper!(bpf_skb_store_bytes(
+            self,
+            offset,
+            ptr::from_ref(value).cast(),
+            size_of::<T>() as u32,
+            0
+        ))
+        .then_some(())
+    }
+
+    /// Stores the first `len` bytes of `value`, and corrects the sum that a
+    /// network card may have taken of the whole packet.
+    #[inline(always)]
+    pub fn store_summed<T: Plain>(self, offset: u32, value: &T, len: u32) -> Option<()> {
+        let len = checked_len(len, size_of::<T>())?;
+        helper!(bpf_skb_store_bytes(
+            self,
+            offset,
+            ptr::from_ref(value).cast(),
+            len,
+            BPF_F_RECOMPUTE_CSUM.into()
+        ))
+        .then_some(())
+    }
+
+    /// Updates the checksum of the IPv4 header at `header`.
+    #[inline(always)]
+    pub fn change_ipv4_checksum(self, header: u32, change: Sum) -> Option<()> {
+        let offset = header + core::mem::offset_of!(Ipv4Hdr, check) as u32;
+        helper!(bpf_l3_csum_replace(
+            self,
+            offset,
+            0,
+            change.folded().into(),
+            0
+        ))
+        .then_some(())
+    }
+
+    /// Updates a transport checksum for changes to its pseudo-header and to the
+    /// bytes that it covers. Under offload, only the first is in the field yet.
+    #[inline(always)]
+    pub fn change_checksum(
+        self,
+        field: ChecksumField,
+        pseudo_header: Sum,
+        covered: Sum,
+    ) -> Option<()> {
+        let flags = if field.is_optional {
+            u64::from(BPF_F_MARK_MANGLED_0)
+        } else {
+            0
+        };
+        let pseudo_flags = flags | u64::from(BPF_F_PSEUDO_HDR);
+        (helper!(bpf_l4_csum_replace(
+            self,
+            field.offset,
+            0,
+            pseudo_header.folded().into(),
+            pseudo_flags
+        )) && helper!(bpf_l4_csum_replace(
+            self,
+            field.offset,
+            0,
+            covered.folded().into(),
+            flags
+        )))
+        .then_some(())
+    }
+
+    #[inline(always)]
+    pub fn set_len(self, len: u32) -> Option<()> {
+        helper!(bpf_skb_change_tail(self, len, 0)).then_some(())
+    }
+
+    /// Adds zeros at the very front.
+    #[inline(always)]
+    pub fn prepend(self, len: u32) -> Option<()> {
+        helper!(bpf_skb_change_head(self, len, 0)).then_some(())
+    }
+
+    #[inline(always)]
+    pub fn insert_before_ip_header(self, len: u32) -> Option<()> {
+        helper!(bpf_skb_adjust_room(
+            self,
+            len.cast_signed(),
+            BPF_ADJ_ROOM_MAC,
+            0
+        ))
+        .then_some(())
+    }
+
+    /// Removes up to 4095 bytes after the fixed part of the IP header.
+    #[inline(always)]
+    pub fn remove_after_ip_header(self, len: u32) -> Option<()> {
+        helper!(bpf_skb_adjust_room(
+            self,
+            len.cast_signed().wrapping_neg(),
+            BPF_ADJ_ROOM_NET,
+            0
+        ))
+        .then_some(())
+    }
+
+    #[inline(always)]
+    pub fn mark_for_device(self) -> Option<()> {
+        helper!(bpf_skb_change_type(self, PACKET_HOST)).then_some(())
+    }
+
+    /// Queues a copy, as if `device` had received it.
+    #[inline(always)]
+    pub fn copy_into(self, device: u32) -> Option<()> {
+        helper!(bpf_clone_redirect(self, device, BPF_F_INGRESS.into())).then_some(())
+    }
+
+    /// Queues the packet, as if `device` had received it.
+    #[inline(always)]
+    pub fn redirect_into(self, device: u32) -> Verdict {
+        // SAFETY: the helper takes only integers.
+        Verdict(unsafe { helpers::bpf_redirect(device, BPF_F_INGRESS.into()) } as i32)
+    }
+
+    #[inline(always)]
+    pub fn redirect_out_of(self, device: u32) -> Verdict {
+        // SAFETY: the helper takes only integers.
+        Verdict(unsafe { helpers::bpf_redirect(device, 0) } as i32)
+    }
+}

@@ -1,0 +1,126 @@
+//! Functions that the verifier checks once, on their own.
+//!
+//! An ordinary function is checked again on every path that reaches it, which
+//! multiplies. An exported one is checked once against its signature, which may
+//! only hold integers, the context, and pointers that could be null.
+
+use aya_ebpf::bindings::__sk_buff;
+use proxy_common::flow::Form;
+use proxy_common::report::Outcome;
+use proxy_common::time::Moment;
+
+use super::skb::Skb;
+
+/// Declares such a function, behind an ordinary Rust signature. Its name must
+/// be unique in the crate, and it must use every argument.
+macro_rules! subprogram {
+    ($(#[$meta:meta])* $vis:vis fn $name:ident($($arg:ident: $ty:ty),*) -> $result:ty $body:block) => {
+        $(#[$meta])*
+        #[inline(always)]
+        #[expect(unsafe_code, reason = "see `sys::subprogram`")]
+        $vis fn $name($($arg: $ty),*) -> $result {
+            use $crate::sys::subprogram::{Argument, Word};
+
+            #[inline(always)]
+            fn body($($arg: $ty),*) -> $result $body
+
+            #[unsafe(no_mangle)]
+            #[inline(never)]
+            extern "C" fn $name($($arg: <$ty as Argument>::Raw),*) -> u32 {
+                // SAFETY: the only caller is below, and passes `into_raw`.
+                $(let Some($arg) = (unsafe { <$ty as Argument>::from_raw($arg) }) else { return 0 };)*
+                body($($arg),*).into_word()
+            }
+
+            Word::from_word($name($(Argument::into_raw($arg)),*))
+        }
+    };
+}
+
+/// A value that travels as an integer.
+pub trait Word {
+    fn into_word(self) -> u32;
+    fn from_word(word: u32) -> Self;
+}
+
+/// Implements [`Word`] from its two conversions.
+macro_rules! word {
+    ($ty:ty, |$value:ident| $into:expr, |$word:ident| $from:expr) => {
+        impl $crate::sys::subprogram::Word for $ty {
+            #[inline(always)]
+            fn into_word(self) -> u32 {
+                let $value = self;
+                $into
+            }
+
+            #[inline(always)]
+            fn from_word($word: u32) -> Self {
+                $from
+            }
+        }
+    };
+}
+
+word!((), |_unit| 0, |_word| ());
+word!(u32, |value| value, |word| word);
+word!(bool, |value| value.into(), |word| word != 0);
+word!(Moment, |moment| moment.millis, |millis| Self { millis });
+word!(Form, |form| form as u32, |word| Self::from_code(word as u8));
+word!(Outcome, |outcome| outcome as u32, |word| Self::from_code(
+    word as u8
+));
+
+/// For values below `u32::MAX`.
+impl<T: Word> Word for Option<T> {
+    #[inline(always)]
+    fn into_word(self) -> u32 {
+        self.map_or(0, |value| value.into_word() + 1)
+    }
+
+    #[inline(always)]
+    fn from_word(word: u32) -> Self {
+        word.checked_sub(1).map(T::from_word)
+    }
+}
+
+pub trait Argument: Sized {
+    type Raw;
+
+    fn into_raw(self) -> Self::Raw;
+
+    /// # Safety
+    /// `raw` comes from `into_raw`, in a call that has not returned.
+    unsafe fn from_raw(raw: Self::Raw) -> Option<Self>;
+}
+
+/// Implements [`Argument`] for a type from its two conversions.
+macro_rules! argument {
+    ([$($generics:tt)*] $ty:ty as $raw_ty:ty, |$value:ident| $into:expr, |$raw:ident| $from:expr) => {
+        impl<$($generics)*> Argument for $ty {
+            type Raw = $raw_ty;
+
+            #[inline(always)]
+            fn into_raw(self) -> Self::Raw {
+                let $value = self;
+                $into
+            }
+
+            #[inline(always)]
+            unsafe fn from_raw($raw: Self::Raw) -> Option<Self> {
+                $from
+            }
+        }
+    };
+}
+
+argument!([] u32 as u32, |value| value, |raw| Some(raw));
+argument!([] bool as u32, |value| value.into_word(), |raw| Some(Word::from_word(raw)));
+argument!([] Moment as u32, |value| value.into_word(), |raw| Some(Word::from_word(raw)));
+argument!([] Form as u32, |value| value.into_word(), |raw| Some(Word::from_word(raw)));
+argument!([] Skb as *mut __sk_buff, |skb| skb.0, |raw| Some(Self(raw)));
+// SAFETY: the pointer is the caller's reference, which outlives the call.
+argument!([T] & T as *const T, |value| value, |raw| unsafe {
+    raw.as_ref()
+});
+// SAFETY: as above.
+argument!([T] &mut T as *mut T, |value| value, |raw| unsafe { raw.as_mut() });
