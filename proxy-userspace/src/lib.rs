@@ -2,13 +2,18 @@
 //!
 //! Everything flows one way: source, model, plan, writer, kernel.
 
+pub mod agent;
 pub mod config;
 mod document;
+pub mod hooks;
 pub mod http;
+pub mod kernel;
 pub mod logging;
 pub mod metrics;
 pub mod model;
+pub mod network;
 pub mod plan;
 pub mod source;
 #[cfg(test)]
 mod testing;
+pub mod writer;

@@ -44,6 +44,10 @@ pub struct Flags {
     #[arg(long, value_name = "PORTS", default_value = "15001,4140")]
     pub mesh_ports: String,
 
+    /// Source ports for masqueraded connections; best kept clear of the ephemeral ports and NodePorts
+    #[arg(long, value_name = "FIRST-LAST", default_value = "1024-29999", value_parser = values::port_range)]
+    pub snat_port_range: std::ops::RangeInclusive<u16>,
+
     /// Serve only the externalIPs inside these CIDRs [default: all]
     #[arg(long, value_name = "CIDRS", value_delimiter = ',', value_parser = values::cidr)]
     pub external_ip_allowlist: Option<Vec<IpNet>>,

@@ -51,6 +51,7 @@ pub struct Config {
     pub pin_dir: PathBuf,
     pub socket_lb: SocketLb,
     pub mesh_ports: Vec<u16>,
+    pub snat_ports: std::ops::RangeInclusive<u16>,
     pub external_ip_allowlist: Option<Vec<IpNet>>,
     pub scheduler: Scheduler,
     pub node_ejection: bool,

@@ -75,6 +75,7 @@ impl Config {
             pin_dir: flags.pin_dir.clone(),
             socket_lb: flags.socket_lb,
             mesh_ports: mesh_ports(&flags.mesh_ports)?,
+            snat_ports: flags.snat_port_range.clone(),
             external_ip_allowlist: flags.external_ip_allowlist.clone(),
             scheduler: scheduler(flags, settings, mode, &mut notes)?,
             node_ejection: flags.node_ejection,

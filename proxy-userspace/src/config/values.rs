@@ -30,6 +30,15 @@ pub(super) fn port(text: &str) -> Parsed<u16> {
     text.parse().map_err(|_| "expected a port number")
 }
 
+pub(super) fn port_range(text: &str) -> Parsed<std::ops::RangeInclusive<u16>> {
+    let range = text
+        .split_once('-')
+        .and_then(|(first, last)| Some(port(first).ok()?..=port(last).ok()?));
+    range
+        .filter(|range| *range.start() != 0 && !range.is_empty())
+        .ok_or("expected a range of ports, such as 1024-29999")
+}
+
 pub(super) fn ip(text: &str) -> Parsed<IpAddr> {
     parse_ip(text).ok_or("expected an IP address")
 }

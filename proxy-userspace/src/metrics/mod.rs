@@ -83,6 +83,18 @@ impl Metrics {
         self.repairs.with_label_values(&[kind]).inc_by(count);
     }
 
+    /// Logs and counts the repairs of one `place`, if there were any.
+    pub fn note_repairs(&self, kind: &'static str, place: &str, count: u64) {
+        if count > 0 {
+            tracing::warn!(
+                kind,
+                count,
+                "repaired {place}, which something else had changed"
+            );
+            self.repaired(kind, count);
+        }
+    }
+
     /// Sets, once, the function that each scrape calls. It runs off the agent's thread.
     pub fn read_kernel_with(&self, read: impl Fn() -> KernelStats + Send + Sync + 'static) {
         let _ = self.kernel.set(Box::new(read));

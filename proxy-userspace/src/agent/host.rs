@@ -1,0 +1,150 @@
+//! The machine: whether it will do, what the programs must know of it, and the
+//! parameters that kube-proxy sets on it.
+
+use std::fs;
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use proxy_common::flow::Timeouts;
+use proxy_common::net::Subnet;
+use proxy_common::node::{MESH_PORTS, Settings};
+
+use crate::config::{Config, Conntrack, DetectLocal, SocketLb};
+use crate::kernel::{self, sys};
+use crate::model::{Family, NodeFacts};
+
+const CONNTRACK: &str = "/proc/sys/net/netfilter";
+
+pub fn check_fitness() -> Result<()> {
+    ensure!(
+        nix::unistd::geteuid().is_root(),
+        "ebpf-proxy needs root, to load and attach BPF programs"
+    );
+    let (major, minor) = kernel::version();
+    ensure!(
+        (major, minor) >= (6, 1),
+        "ebpf-proxy needs Linux 6.1 or later, and this is {major}.{minor}"
+    );
+    Ok(())
+}
+
+/// Until `facts` are known, pod ranges that come from the Node stay as in `earlier`.
+pub fn settings(
+    config: &Config,
+    facts: Option<&NodeFacts>,
+    earlier: Option<&Settings>,
+) -> Result<Settings> {
+    let first_in = |ranges: &[ipnet::IpNet]| {
+        let first = |family| {
+            ranges
+                .iter()
+                .find(|range| Family::of(range.addr()) == family)
+        };
+        Family::ALL.map(|family| {
+            first(family).map_or(Subnet::default(), |range| {
+                Subnet::new(range.addr(), range.prefix_len())
+            })
+        })
+    };
+    let [pods_v4, pods_v6] = match (&config.detect_local, facts) {
+        (DetectLocal::ClusterCidr, _) => first_in(&config.cluster_cidrs),
+        (DetectLocal::NodeCidr, Some(facts)) => first_in(&facts.pod_cidrs),
+        (DetectLocal::NodeCidr, None) => earlier
+            .map(|earlier| [earlier.pods_v4, earlier.pods_v6])
+            .unwrap_or_default(),
+        _ => Default::default(),
+    };
+    let mut mesh_ports = [0; MESH_PORTS];
+    mesh_ports
+        .iter_mut()
+        .zip(&config.mesh_ports)
+        .for_each(|(slot, port)| *slot = *port);
+    let snat = &config.snat_ports;
+    Ok(Settings {
+        pods_v4,
+        pods_v6,
+        host_netns_cookie: sys::netns_cookie().context("can't identify the network namespace")?,
+        mesh_ports,
+        timeouts: timeouts(&config.conntrack),
+        first_snat_port: *snat.start(),
+        snat_ports: snat.end() - snat.start() + 1,
+        detect_by_device: matches!(
+            config.detect_local,
+            DetectLocal::BridgeInterface(_) | DetectLocal::InterfaceNamePrefix(_)
+        )
+        .into(),
+        masquerade_all: config.masquerade_all.into(),
+        shortcut_host_only: (config.socket_lb == SocketLb::Host).into(),
+        shortcut_spares_mounts: (kernel::version() < (6, 6)).into(),
+        _pad: [0; 8],
+    })
+}
+
+fn timeouts(conntrack: &Conntrack) -> Timeouts {
+    let seconds = |set: Duration, usual| {
+        if set.is_zero() {
+            usual
+        } else {
+            set.as_secs().clamp(1, Timeouts::LONGEST.into()) as u32
+        }
+    };
+    let usual = Timeouts::KUBE_PROXY;
+    Timeouts {
+        established: seconds(conntrack.tcp_established, usual.established),
+        half_closed: seconds(conntrack.tcp_close_wait, usual.half_closed),
+        udp: seconds(conntrack.udp, usual.udp),
+        udp_stream: seconds(conntrack.udp_stream, usual.udp_stream),
+    }
+}
+
+/// Nothing here is needed to serve, so a failure is only reported.
+pub fn tune(config: &Config) {
+    // Each device has two links.
+    if let Ok((_, most)) = getrlimit(Resource::RLIMIT_NOFILE) {
+        let _ = setrlimit(Resource::RLIMIT_NOFILE, most, most);
+    }
+    if config.oom_score_adj != 0 {
+        set(Path::new("/proc/self/oom_score_adj"), config.oom_score_adj);
+    }
+    tune_conntrack(&config.conntrack);
+}
+
+/// The CNI's masquerade and policy rely on these, although the proxy doesn't.
+fn tune_conntrack(conntrack: &Conntrack) {
+    let parameter = |name| Path::new(CONNTRACK).join(format!("nf_conntrack_{name}"));
+    let Ok(present_max) = fs::read_to_string(parameter("max")) else {
+        return tracing::info!("conntrack is not loaded, so its limit and timeouts are not set");
+    };
+    let cores = aya::util::online_cpus().map_or(1, |cpus| cpus.len() as u64);
+    let max = (u64::from(conntrack.max_per_core) * cores).max(conntrack.min.into());
+    if conntrack.max_per_core != 0
+        && present_max
+            .trim()
+            .parse::<u64>()
+            .is_ok_and(|present| present < max)
+    {
+        set(&parameter("max"), max);
+    }
+    let values = [
+        (
+            "tcp_timeout_established",
+            conntrack.tcp_established.as_secs(),
+        ),
+        ("tcp_timeout_close_wait", conntrack.tcp_close_wait.as_secs()),
+        ("udp_timeout", conntrack.udp.as_secs()),
+        ("udp_timeout_stream", conntrack.udp_stream.as_secs()),
+        ("tcp_be_liberal", conntrack.tcp_be_liberal.into()),
+    ];
+    values
+        .into_iter()
+        .filter(|(_, value)| *value != 0)
+        .for_each(|(name, value)| set(&parameter(name), value));
+}
+
+fn set(parameter: &Path, value: impl std::fmt::Display) {
+    if let Err(error) = fs::write(parameter, value.to_string()) {
+        tracing::warn!("can't set {} to {value}: {error}", parameter.display());
+    }
+}

@@ -1,0 +1,257 @@
+//! The agent's hold on the kernel: programs, hooks and maps, and their repair.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use proxy_common::net::Ip;
+use proxy_common::node::{NodeAddress, Settings};
+use proxy_common::report::Outcome;
+use tokio::sync::watch;
+
+use super::host;
+use crate::config::{Config, SocketLb};
+use crate::hooks::{Follower, Hooks, Report};
+use crate::kernel::cgroup::Cgroup;
+use crate::kernel::{Datapath, Janitor, Limits, LoadOptions, Maps, PinDir};
+use crate::metrics::{KernelStats, Metrics, TableUse};
+use crate::model::NodeFacts;
+use crate::network::Network;
+use crate::writer::{Mirror, ServiceRows, Shortfall, Tables, Writer};
+
+/// A full audit waits this many times as long as the last one took, so it
+/// costs a fixed share of a core at any size.
+const AUDIT_REST: u32 = 300;
+const SWEEP_INTERVAL: Duration = Duration::from_secs(5);
+/// How long to wait after a table has failed to grow.
+const GROWTH_REST: Duration = Duration::from_secs(30);
+
+pub struct Kernel {
+    pub writer: Writer,
+    pub datapath: Datapath,
+    /// Why the socket hooks have no cgroup, if they need one.
+    pub cgroup_error: Option<String>,
+    pins: Arc<PinDir>,
+    options: LoadOptions,
+    follower: Follower,
+    settings: Mirror<u32, Settings>,
+    addresses: Mirror<Ip, NodeAddress>,
+    metrics: Arc<Metrics>,
+    next_audit: Instant,
+    next_sweep: Instant,
+    next_growth: Instant,
+}
+
+impl Kernel {
+    /// Loads the programs and puts them on their hooks, in place of any earlier agent's.
+    pub fn start(
+        config: &Config,
+        pins: PinDir,
+        metrics: Arc<Metrics>,
+    ) -> Result<(Self, watch::Receiver<Report>)> {
+        let shortcut = config.socket_lb != SocketLb::Off;
+        let cgroup = match &config.cgroup_root {
+            Some(path) => Ok(Cgroup::open(path).context("--cgroup-root")?),
+            None => Cgroup::node_root(),
+        };
+        // The packet path is complete without it.
+        let cgroup_error = cgroup
+            .as_ref()
+            .err()
+            .filter(|_| shortcut)
+            .map(|error| format!("{error:#}"));
+
+        let earlier = Maps::open(pins.path())
+            .ok()
+            .and_then(|maps| maps.settings.get(&0).ok().flatten());
+        let options = LoadOptions {
+            limits: Limits {
+                frontends: config.max_frontends,
+                backends: config.max_backends,
+                flows: config.max_flows,
+            },
+            grow: None,
+            settings: host::settings(config, None, earlier.as_ref())?,
+            log: config.datapath_log,
+        };
+        let pins = Arc::new(pins);
+        let mut datapath = Datapath::load(&pins, &options)?;
+        let maps = datapath.maps.clone();
+        let hooks = Hooks::adopt(
+            pins.clone(),
+            datapath.programs.clone(),
+            cgroup.ok(),
+            shortcut,
+        )?;
+        let (follower, reports) =
+            Follower::start(hooks, &maps, config.detect_local.clone(), metrics.clone())?;
+        datapath.finish_switch()?;
+
+        for kind in ["map_entry", "attachment", "pin"] {
+            metrics.repaired(kind, 0);
+        }
+        let folder = pins.path().to_owned();
+        metrics.read_kernel_with(move || {
+            Maps::open(&folder)
+                .and_then(|maps| stats(&maps))
+                .unwrap_or_default()
+        });
+        let now = Instant::now();
+        let kernel = Self {
+            writer: Writer::new(Tables::adopt(&maps).context("can't read the pinned Services")?),
+            settings: Mirror::adopt(maps.settings)?,
+            addresses: Mirror::adopt(maps.node_addrs)?,
+            datapath,
+            cgroup_error,
+            pins,
+            options,
+            follower,
+            metrics,
+            next_audit: now + SWEEP_INTERVAL / 10,
+            next_sweep: now + SWEEP_INTERVAL,
+            next_growth: now,
+        };
+        Ok((kernel, reports))
+    }
+
+    /// Writes the node's settings and addresses, and returns those that serve NodePorts.
+    pub fn write_node(
+        &mut self,
+        config: &Config,
+        facts: &NodeFacts,
+        network: &Network,
+    ) -> Result<Vec<IpAddr>> {
+        self.options.settings = host::settings(config, Some(facts), None)?;
+        self.settings.put(0, self.options.settings)?;
+        let mut addresses = BTreeMap::<Ip, NodeAddress>::new();
+        for address in &network.addresses {
+            let entry = addresses.entry(address.ip.into()).or_default();
+            if !network.is_ipvs(address) {
+                let serves_node_ports = config
+                    .node_port_addresses
+                    .serves(address.ip, &facts.primary_ips);
+                *entry = NodeAddress {
+                    serves_node_ports: serves_node_ports.into(),
+                    overrides_cluster_ip: 1,
+                };
+            }
+        }
+        if self.addresses.replace(&addresses)? {
+            self.datapath.maps.advance_epoch()?;
+        }
+        Ok(addresses
+            .into_iter()
+            .filter(|(_, entry)| entry.serves_node_ports != 0)
+            .map(|(ip, _)| ip.into())
+            .collect())
+    }
+
+    /// Has UDP flows check their backends, if any may have gone.
+    pub fn tell_flows(&mut self) -> Result<()> {
+        if self.writer.take_udp_change() {
+            self.datapath.maps.advance_epoch()?;
+        }
+        Ok(())
+    }
+
+    /// Grows the tables until `rows` fit, or returns the one that can't grow.
+    pub fn make_room(&mut self, rows: &ServiceRows) -> Option<Shortfall> {
+        while let Some(shortfall @ Shortfall { table, needed }) = self.writer.shortfall(rows) {
+            let Some(size) = self
+                .options
+                .limits
+                .grown(table, needed)
+                .filter(|_| Instant::now() >= self.next_growth)
+            else {
+                return Some(shortfall);
+            };
+            tracing::info!("growing the table `{}` to {size} entries", table.name());
+            if let Err(error) = self.reload(&LoadOptions {
+                grow: Some((table, size)),
+                ..self.options.clone()
+            }) {
+                tracing::error!("can't grow the table `{}`: {error:#}", table.name());
+                self.next_growth = Instant::now() + GROWTH_REST;
+                return Some(shortfall);
+            }
+        }
+        None
+    }
+
+    fn reload(&mut self, options: &LoadOptions) -> Result<()> {
+        self.restore_pins()?;
+        self.datapath = Datapath::load(&self.pins, options)?;
+        self.writer.tables.rebind(&self.datapath.maps);
+        self.follower.switch(self.datapath.programs.clone())?;
+        self.datapath.finish_switch()
+    }
+
+    /// Finds and repairs what others have done to the maps, and does the tidying that is due.
+    pub fn check(&mut self) -> Result<()> {
+        if let Some(log) = &mut self.datapath.log {
+            log.flush();
+        }
+        let started = Instant::now();
+        if started >= self.next_audit || !self.writer.tables.spot_check()? {
+            self.audit().context("can't check the maps")?;
+            self.next_audit =
+                Instant::now() + (started.elapsed() * AUDIT_REST).min(Duration::from_secs(30));
+        }
+        if started >= self.next_sweep {
+            self.next_sweep = started + SWEEP_INTERVAL;
+            let janitor = Janitor::new(&self.datapath);
+            tokio::task::spawn_blocking(move || {
+                janitor
+                    .sweep()
+                    .inspect_err(|error| tracing::warn!("can't sweep the flow table: {error}"))
+            });
+        }
+        Ok(())
+    }
+
+    fn audit(&mut self) -> Result<()> {
+        self.restore_pins()?;
+        let mut repairs = vec![
+            ("settings", self.settings.audit()?),
+            ("node_addrs", self.addresses.audit()?),
+        ];
+        repairs.extend(self.writer.tables.audit()?);
+        self.writer.tables.tidy_marks()?;
+        for (map, entries) in &repairs {
+            self.metrics.note_repairs("map_entry", map, *entries);
+        }
+        if repairs.iter().any(|(_, entries)| *entries > 0) {
+            // Flows that began meanwhile went by the wrong entries.
+            self.datapath.maps.advance_epoch()?;
+        }
+        Ok(())
+    }
+
+    fn restore_pins(&self) -> Result<()> {
+        self.pins
+            .restore(&self.datapath.maps)?
+            .into_iter()
+            .for_each(|name| self.metrics.note_repairs("pin", name, 1));
+        Ok(())
+    }
+}
+
+fn stats(maps: &Maps) -> Result<KernelStats> {
+    let drops = Outcome::ALL.iter().filter(|outcome| outcome.is_drop());
+    Ok(KernelStats {
+        drops: drops
+            .map(|outcome| Ok((outcome.name(), maps.outcome_count(*outcome)?)))
+            .collect::<Result<_>>()?,
+        tables: maps
+            .usage()?
+            .into_iter()
+            .map(|(name, entries, capacity)| TableUse {
+                name,
+                entries,
+                capacity: capacity.into(),
+            })
+            .collect(),
+    })
+}

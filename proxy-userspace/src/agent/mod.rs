@@ -1,0 +1,243 @@
+//! The agent: one loop from the source's events to the kernel's maps.
+
+mod host;
+mod kernel;
+mod probe;
+mod services;
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::{mpsc, watch};
+use tokio::time::MissedTickBehavior;
+
+use self::kernel::Kernel;
+use self::services::Services;
+use crate::config::Config;
+use crate::hooks::{self, Report};
+use crate::http::{self, Health, HealthCheckPorts};
+use crate::kernel::PinDir;
+use crate::metrics::{Metrics, SyncKind};
+use crate::model::{Event, Model};
+use crate::source;
+
+/// What `/readyz` waits for.
+const FIRST_SYNC: &str = "sync";
+const DATAPATH: &str = "datapath";
+const HOOKS: &str = "hooks";
+
+/// How often the maps are spot-checked, and whatever has failed is tried again.
+const TICK: Duration = Duration::from_millis(250);
+const EVENTS_AT_ONCE: usize = 1024;
+
+/// Runs until a signal or a changed configuration file. It leaves everything serving.
+pub async fn run(config: Config) -> Result<()> {
+    let pins = claim_pins(&config)?;
+    let metrics = Metrics::new();
+    let health = Health::new(&config, &[FIRST_SYNC, DATAPATH, HOOKS]);
+    let mut source = source::start(&config, metrics.clone()).await?;
+    let _servers = http::serve(&config, &health, &metrics)?;
+    host::tune(&config);
+    let mut stop = Box::pin(stop_request(&config)?);
+
+    // The first lists download while the programs load.
+    let mut model = Model::new(config.node_facts());
+    let mut starting = tokio::task::spawn_blocking({
+        let (config, metrics) = (config.clone(), metrics.clone());
+        move || Kernel::start(&config, pins, metrics)
+    });
+    let (kernel, reports) = loop {
+        tokio::select! {
+            started = &mut starting => break started??,
+            received = receive(&mut source.events, &mut model) => received?,
+        }
+    };
+
+    let mut agent = Agent {
+        services: Services::new(metrics.clone(), HealthCheckPorts::new(health.clone())),
+        config,
+        model,
+        kernel,
+        reports,
+        metrics,
+        health,
+        has_synced: false,
+        node_is_stale: true,
+        is_proven: false,
+        last_error: None,
+    };
+    agent.on_network();
+    let mut ticks = tokio::time::interval(TICK);
+    ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    loop {
+        // After an error, only the tick tries again.
+        let step = tokio::select! {
+            biased;
+            reason = &mut stop => {
+                tracing::info!("{reason}; the kernel keeps serving");
+                return Ok(());
+            }
+            _ = ticks.tick() => agent.on_tick(),
+            changed = agent.reports.changed() => {
+                changed.context("the device follower has stopped")?;
+                agent.on_network();
+                agent.sync()
+            }
+            received = receive(&mut source.events, &mut agent.model) => {
+                received?;
+                agent.sync()
+            }
+        };
+        agent.note(step);
+    }
+}
+
+/// Sets the kernel parameters that kube-proxy sets, and nothing else.
+pub fn init_only(config: &Config) {
+    host::tune(config);
+}
+
+/// Removes everything that an agent with this pin dir has put in the kernel.
+pub fn cleanup(config: &Config) -> Result<()> {
+    let pins = claim_pins(config)?;
+    hooks::detach_all(&pins)?;
+    pins.clear()
+}
+
+fn claim_pins(config: &Config) -> Result<PinDir> {
+    host::check_fitness()?;
+    PinDir::claim(&config.pin_dir)
+}
+
+async fn receive(events: &mut mpsc::Receiver<Event>, model: &mut Model) -> Result<()> {
+    let mut batch = Vec::new();
+    if events.recv_many(&mut batch, EVENTS_AT_ONCE).await == 0 {
+        bail!("the source of Services has stopped");
+    }
+    batch.into_iter().for_each(|event| model.apply(event));
+    Ok(())
+}
+
+fn stop_request(config: &Config) -> Result<impl Future<Output = &'static str> + use<>> {
+    let (mut terminate, mut interrupt) = (
+        signal(SignalKind::terminate())?,
+        signal(SignalKind::interrupt())?,
+    );
+    let file_changed = config.file_changed();
+    Ok(async move {
+        tokio::select! {
+            _ = terminate.recv() => "stopping on SIGTERM",
+            _ = interrupt.recv() => "stopping on SIGINT",
+            () = file_changed => "stopping, to be restarted with the changed configuration file",
+        }
+    })
+}
+
+struct Agent {
+    config: Config,
+    model: Model,
+    services: Services,
+    kernel: Kernel,
+    reports: watch::Receiver<Report>,
+    metrics: Arc<Metrics>,
+    health: Arc<Health>,
+    has_synced: bool,
+    /// The node's addresses or its Node object have changed since they were written.
+    node_is_stale: bool,
+    /// A connection has gone through the datapath.
+    is_proven: bool,
+    last_error: Option<String>,
+}
+
+impl Agent {
+    fn on_network(&mut self) {
+        self.node_is_stale = true;
+        if self.reports.borrow_and_update().failures.is_empty() {
+            self.health.unblock(HOOKS);
+        } else {
+            self.health.block(HOOKS);
+        }
+    }
+
+    fn on_tick(&mut self) -> Result<()> {
+        let proof = self.prove();
+        self.sync()?;
+        self.kernel.check()?;
+        proof.inspect(|()| self.last_error = None)
+    }
+
+    fn prove(&mut self) -> Result<()> {
+        if !self.is_proven {
+            probe::prove(&mut self.kernel, &self.config).context("not ready")?;
+            self.is_proven = true;
+            self.health.unblock(DATAPATH);
+        }
+        Ok(())
+    }
+
+    /// Writes whatever has changed. Nothing is written from a partial view.
+    fn sync(&mut self) -> Result<()> {
+        self.node_is_stale |= self.model.take_node_changed();
+        if !self.model.is_synced()
+            || (self.has_synced
+                && !self.node_is_stale
+                && !self.model.has_dirty()
+                && !self.services.has_backlog())
+        {
+            return Ok(());
+        }
+        let started = Instant::now();
+        self.health.queued();
+        self.metrics.sync.queued(self.model.take_changes());
+        if self.node_is_stale {
+            self.health.set_node(self.model.node());
+            let node_port_addresses = self.kernel.write_node(
+                &self.config,
+                self.model.facts(),
+                &self.reports.borrow().network,
+            )?;
+            self.services.set_node_port_addresses(node_port_addresses);
+        }
+        let written =
+            self.services
+                .write_changed(&mut self.model, &mut self.kernel, !self.has_synced);
+        self.kernel.tell_flows()?;
+        written?;
+        if self.node_is_stale {
+            // After the Services, whose addresses would be dropped until then.
+            self.kernel
+                .writer
+                .write_service_ranges(std::iter::empty(), std::iter::empty())?;
+            self.node_is_stale = false;
+        }
+
+        self.health.updated();
+        self.metrics.sync.finished(
+            if self.has_synced {
+                SyncKind::Partial
+            } else {
+                SyncKind::Full
+            },
+            started.elapsed(),
+        );
+        if !self.has_synced {
+            self.has_synced = true;
+            self.health.unblock(FIRST_SYNC);
+            tracing::info!(services = self.model.keys().count(), "serving");
+        }
+        Ok(())
+    }
+
+    /// Logs an error once, however often it is met in a row.
+    fn note(&mut self, step: Result<()>) {
+        if let Err(error) = step {
+            let error = format!("{error:#}");
+            if self.last_error.as_ref() != Some(&error) {
+                tracing::error!("{error}");
+                self.last_error = Some(error);
+            }
+        }
+    }
+}

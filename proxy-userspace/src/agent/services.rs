@@ -1,0 +1,156 @@
+//! Taking each changed Service from the model, through its plan, to the kernel.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+
+use super::kernel::Kernel;
+use crate::http::HealthCheckPorts;
+use crate::metrics::Metrics;
+use crate::model::{Model, NodeFacts, ServiceKey};
+use crate::plan::{self, Notice, ServicePlan};
+use crate::writer::{ServiceRows, Shortfall};
+
+pub struct Services {
+    metrics: Arc<Metrics>,
+    health_checks: HealthCheckPorts,
+    /// Those whose last write failed.
+    backlog: BTreeSet<ServiceKey>,
+    /// Those that a table has no room for.
+    refused: BTreeMap<ServiceKey, Shortfall>,
+    /// What has been logged of each, so that it is logged once.
+    notices: HashMap<ServiceKey, Vec<Notice>>,
+}
+
+impl Services {
+    pub fn new(metrics: Arc<Metrics>, health_checks: HealthCheckPorts) -> Self {
+        Self {
+            metrics,
+            health_checks,
+            backlog: BTreeSet::new(),
+            refused: BTreeMap::new(),
+            notices: HashMap::new(),
+        }
+    }
+
+    pub fn has_backlog(&self) -> bool {
+        !self.backlog.is_empty()
+    }
+
+    pub fn set_node_port_addresses(&mut self, addresses: Vec<IpAddr>) {
+        self.health_checks.set_addresses(addresses);
+    }
+
+    /// One Service's failure doesn't stop the others. The last is returned.
+    pub fn write_changed(
+        &mut self,
+        model: &mut Model,
+        kernel: &mut Kernel,
+        prunes: bool,
+    ) -> Result<()> {
+        let mut changed = model.take_dirty();
+        changed.append(&mut self.backlog);
+        // Deletions last: an address that changes hands is then never unserved.
+        let (present, deleted): (Vec<_>, Vec<_>) = changed
+            .into_iter()
+            .partition(|key| model.get(key).is_some());
+        let mut result = self.write_all(present.into_iter().chain(deleted), model, kernel);
+        if prunes && result.is_ok() {
+            result = kernel
+                .writer
+                .prune()
+                .context("can't remove what no Service has any more");
+        }
+        if kernel.writer.tables.take_freed() || prunes {
+            let waiting: Vec<_> = self.refused.keys().cloned().collect();
+            result = result.and(self.write_all(waiting.into_iter(), model, kernel));
+        }
+        self.metrics.refused_services.set(self.refused.len() as i64);
+        result
+    }
+
+    fn write_all(
+        &mut self,
+        keys: impl Iterator<Item = ServiceKey>,
+        model: &Model,
+        kernel: &mut Kernel,
+    ) -> Result<()> {
+        // The usual sets are written as if no node were ejected, so that the
+        // kernel can go back to them by itself.
+        let facts = model.facts();
+        let unejected = (!facts.ejected.is_empty()).then(|| NodeFacts {
+            ejected: Default::default(),
+            ..facts.clone()
+        });
+        let mut result = Ok(());
+        for key in keys {
+            let plan_with = |facts| {
+                model
+                    .get(&key)
+                    .map(|(service, slices)| plan::plan(service, slices, facts))
+            };
+            let plan = plan_with(unejected.as_ref().unwrap_or(facts));
+            let detour = unejected.as_ref().and_then(|_| plan_with(facts));
+            if let Err(error) = self.write(&key, plan, detour.as_ref(), kernel) {
+                result = Err(error.context(format!("can't write the Service {key}")));
+                self.backlog.insert(key);
+            }
+        }
+        result
+    }
+
+    fn write(
+        &mut self,
+        key: &ServiceKey,
+        plan: Option<ServicePlan>,
+        detour: Option<&ServicePlan>,
+        kernel: &mut Kernel,
+    ) -> Result<()> {
+        let mut shortfall = None;
+        match &plan {
+            Some(plan) => {
+                let mut rows = ServiceRows::new(key, plan, detour);
+                shortfall = kernel.make_room(&rows);
+                if shortfall.is_some() {
+                    kernel.writer.trim(&mut rows);
+                }
+                kernel.writer.write(key, &rows)?;
+            }
+            None => kernel.writer.remove(key)?,
+        }
+        self.note_room(key, shortfall, plan.is_some());
+        self.metrics.sync.planned(key, plan.as_ref());
+        self.health_checks
+            .update(key, plan.as_ref().and_then(|plan| plan.health_check));
+        self.log_notices(key, plan.map(|plan| plan.notices).unwrap_or_default());
+        Ok(())
+    }
+
+    fn note_room(&mut self, key: &ServiceKey, shortfall: Option<Shortfall>, exists: bool) {
+        match shortfall {
+            Some(shortfall) => {
+                if self.refused.insert(key.clone(), shortfall).is_none() {
+                    let Shortfall { table, needed } = shortfall;
+                    tracing::error!(service = %key, "refused: the table `{}` is full, and would need {needed} entries. The Service keeps what it has, and gets the rest once there is room", table.name());
+                }
+            }
+            None => {
+                if self.refused.remove(key).is_some() && exists {
+                    tracing::info!(service = %key, "programmed, now that there is room");
+                }
+            }
+        }
+    }
+
+    fn log_notices(&mut self, key: &ServiceKey, notices: Vec<Notice>) {
+        let logged = self.notices.remove(key).unwrap_or_default();
+        for notice in notices.iter().filter(|notice| !logged.contains(notice)) {
+            tracing::warn!(service = %key, "{notice}");
+        }
+        if !notices.is_empty() {
+            self.notices.insert(key.clone(), notices);
+        }
+    }
+}

@@ -1,0 +1,187 @@
+//! Attaching to a device as a tc filter, on kernels without tcx.
+
+use std::fs;
+use std::io;
+use std::os::fd::AsRawFd;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, bail};
+use netlink_packet_core::{NLM_F_CREATE, NLM_F_EXCL, NLM_F_REPLACE};
+use netlink_packet_route::RouteNetlinkMessage as Request;
+use netlink_packet_route::tc::{
+    TcAttribute, TcBpfFlags, TcFilterBpfOption, TcHandle, TcHeader, TcMessage, TcOption,
+};
+
+use super::{Direction, Effort};
+use crate::kernel::{PinDir, Program, Programs};
+use crate::network::netlink::{self, Netlink};
+
+/// Ours is told from other filters by this, and so can be replaced in place.
+const HANDLE: TcHandle = TcHandle {
+    major: 0,
+    minor: 0xeb9f,
+};
+/// First, and for every protocol.
+const PRIORITY_AND_PROTOCOL: u32 = 1 << 16 | (libc::ETH_P_ALL as u16).to_be() as u32;
+const HEADER_LEN: usize = 20;
+const TCA_BPF_ID: u16 = 11;
+const QDISC_SUFFIX: &str = "_qdisc";
+
+fn message(device: u32, parent: TcHandle) -> TcMessage {
+    let mut message = TcMessage::default();
+    message.header.index = device.cast_signed();
+    message.header.parent = parent;
+    message
+}
+
+fn qdisc(device: u32) -> TcMessage {
+    let mut qdisc = message(device, TcHandle::CLSACT);
+    qdisc.header.handle = TcHandle {
+        major: u16::MAX,
+        minor: 0,
+    };
+    qdisc.attributes.push(TcAttribute::Kind("clsact".into()));
+    qdisc
+}
+
+fn side(device: u32, direction: Direction) -> TcMessage {
+    let minor = if direction == Direction::Ingress {
+        TcHandle::MIN_INGRESS
+    } else {
+        TcHandle::MIN_EGRESS
+    };
+    message(
+        device,
+        TcHandle {
+            major: u16::MAX,
+            minor,
+        },
+    )
+}
+
+fn our_filter(device: u32, direction: Direction) -> TcMessage {
+    let mut filter = side(device, direction);
+    filter.header.handle = HANDLE;
+    filter.header.info = PRIORITY_AND_PROTOCOL;
+    filter.attributes.push(TcAttribute::Kind("bpf".into()));
+    filter
+}
+
+/// A folder that says that we added the device's qdisc. bpffs holds no plain files.
+fn qdisc_marker(pins: &PinDir, device: u32) -> PathBuf {
+    pins.links().join(format!("{device}{QDISC_SUFFIX}"))
+}
+
+fn dump(netlink: &mut Netlink, request: &Request) -> io::Result<Vec<(TcHeader, Vec<u8>)>> {
+    let split = |payload: Vec<u8>| {
+        Some((
+            TcHeader::parse(&payload).ok()?,
+            payload.get(HEADER_LEN..)?.to_vec(),
+        ))
+    };
+    Ok(netlink
+        .dump(request)?
+        .into_iter()
+        .filter_map(split)
+        .collect())
+}
+
+/// The id of the program in our filter, if there is one.
+pub fn attached_program(
+    netlink: &mut Netlink,
+    device: u32,
+    direction: Direction,
+) -> io::Result<Option<u32>> {
+    let filters = dump(netlink, &Request::GetTrafficFilter(side(device, direction)))?;
+    let ours = filters
+        .iter()
+        .find(|(header, _)| header.handle == HANDLE && header.info == PRIORITY_AND_PROTOCOL);
+    Ok(ours.and_then(|(_, attributes)| {
+        netlink::number(
+            &netlink::attribute(attributes, libc::TCA_OPTIONS)?,
+            TCA_BPF_ID,
+        )
+    }))
+}
+
+pub(super) fn ensure(
+    netlink: &mut Netlink,
+    pins: &PinDir,
+    device: u32,
+    direction: Direction,
+    programs: &Programs,
+    program: Program,
+) -> Result<Effort> {
+    match attached_program(netlink, device, direction)? {
+        Some(id) if id == programs.id(program) => return Ok(Effort::Nothing),
+        Some(_) => {}
+        None => ensure_qdisc(netlink, pins, device)?,
+    }
+    let options = [
+        TcFilterBpfOption::ProgFd(programs.fd(program).as_raw_fd().cast_unsigned()),
+        TcFilterBpfOption::ProgName(program.name().into()),
+        TcFilterBpfOption::Flags(TcBpfFlags::DirectAction),
+    ];
+    let mut filter = our_filter(device, direction);
+    filter
+        .attributes
+        .push(TcAttribute::Options(options.map(TcOption::Bpf).into()));
+    netlink
+        .request(
+            Request::NewTrafficFilter(filter),
+            NLM_F_CREATE | NLM_F_REPLACE,
+        )
+        .context("can't add a tc filter at priority 1")?;
+    Ok(Effort::Attached)
+}
+
+fn ensure_qdisc(netlink: &mut Netlink, pins: &PinDir, device: u32) -> Result<()> {
+    match netlink.request(
+        Request::NewQueueDiscipline(qdisc(device)),
+        NLM_F_CREATE | NLM_F_EXCL,
+    ) {
+        Ok(()) => Ok(fs::create_dir_all(qdisc_marker(pins, device))?),
+        Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
+            // An `ingress` qdisc would take our egress filter as an ingress one.
+            let qdiscs = dump(netlink, &Request::GetQueueDiscipline(TcMessage::default()))?;
+            let present = qdiscs.iter().find(|(header, _)| {
+                header.index == device.cast_signed() && header.parent == TcHandle::CLSACT
+            });
+            match present
+                .and_then(|(_, attributes)| netlink::text(attributes, libc::TCA_KIND))
+                .as_deref()
+            {
+                Some("clsact") | None => Ok(()),
+                Some(_) => bail!(
+                    "the device has an `ingress` qdisc, such as the CNI bandwidth plugin adds; sharing a device with one needs Linux 6.6"
+                ),
+            }
+        }
+        Err(error) => Err(error).context("can't add a clsact qdisc"),
+    }
+}
+
+/// Removes our filters, and the qdisc too if we added it and nobody else uses it.
+pub(super) fn detach(netlink: &mut Netlink, pins: &PinDir, device: u32) -> Result<()> {
+    let mut is_unused = true;
+    for direction in [Direction::Ingress, Direction::Egress] {
+        if attached_program(netlink, device, direction)?.is_some() {
+            netlink.request(Request::DelTrafficFilter(our_filter(device, direction)), 0)?;
+        }
+        is_unused &= dump(netlink, &Request::GetTrafficFilter(side(device, direction)))?.is_empty();
+    }
+    if fs::remove_dir(qdisc_marker(pins, device)).is_ok() && is_unused {
+        // The device may have gone, and its qdisc with it.
+        let _ = netlink.request(Request::DelQueueDiscipline(qdisc(device)), 0);
+    }
+    Ok(())
+}
+
+/// Removes the markers of devices that went while no agent ran.
+pub(super) fn forget_all(pins: &PinDir) {
+    for entry in fs::read_dir(pins.links()).into_iter().flatten().flatten() {
+        if entry.file_name().to_string_lossy().ends_with(QDISC_SUFFIX) {
+            let _ = fs::remove_dir(entry.path());
+        }
+    }
+}

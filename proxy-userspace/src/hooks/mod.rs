@@ -1,0 +1,279 @@
+//! Keeping the programs attached: to the cgroup, and to devices as they come and go.
+
+mod clsact;
+mod follower;
+mod link;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs;
+use std::os::fd::AsFd;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use proxy_common::node::LOOPBACK_INDEX;
+
+pub use follower::{Follower, Report};
+
+use self::link::PinnedLink;
+use crate::kernel::cgroup::Cgroup;
+use crate::kernel::sys::{self, AttachType, Target};
+use crate::kernel::{PinDir, Program, Programs};
+use crate::network::netlink::Netlink;
+use crate::network::{Framing, Network};
+
+/// A place where a program runs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Hook {
+    Socket(Program),
+    Device(u32, Direction),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Direction {
+    /// First, so that nothing is translated that could not be reversed.
+    Egress,
+    Ingress,
+}
+
+const CONNECT: [Program; 2] = [Program::Connect4, Program::Connect6];
+const NAME_PEER: [Program; 2] = [Program::Peer4, Program::Peer6];
+
+impl Hook {
+    /// The name of its link's pin.
+    pub fn name(self) -> String {
+        match self {
+            Self::Socket(program) => program.name().trim_start_matches("proxy_").to_owned(),
+            Self::Device(index, Direction::Ingress) => format!("{index}_ingress"),
+            Self::Device(index, Direction::Egress) => format!("{index}_egress"),
+        }
+    }
+
+    fn from_name(name: &str) -> Option<Self> {
+        let device = name
+            .split_once('_')
+            .and_then(|(index, _)| index.parse().ok());
+        let devices = device.into_iter().flat_map(|index| {
+            [Direction::Ingress, Direction::Egress].map(|direction| Self::Device(index, direction))
+        });
+        CONNECT
+            .into_iter()
+            .chain(NAME_PEER)
+            .map(Self::Socket)
+            .chain(devices)
+            .find(|hook| hook.name() == name)
+    }
+
+    fn attach_type(self) -> AttachType {
+        match self {
+            Self::Socket(Program::Connect4) => AttachType::BPF_CGROUP_INET4_CONNECT,
+            Self::Socket(Program::Connect6) => AttachType::BPF_CGROUP_INET6_CONNECT,
+            Self::Socket(Program::Peer4) => AttachType::BPF_CGROUP_INET4_GETPEERNAME,
+            Self::Socket(_) => AttachType::BPF_CGROUP_INET6_GETPEERNAME,
+            Self::Device(_, Direction::Ingress) => AttachType::BPF_TCX_INGRESS,
+            Self::Device(_, Direction::Egress) => AttachType::BPF_TCX_EGRESS,
+        }
+    }
+}
+
+/// The program that belongs on each hook of `network`'s devices.
+pub fn device_programs(network: &Network) -> impl Iterator<Item = (Hook, Program)> {
+    network.hooked().flat_map(|(link, framing)| {
+        let (ingress, egress) = match framing {
+            Framing::Ethernet if link.index == LOOPBACK_INDEX => {
+                (Program::Loopback, Program::Egress)
+            }
+            Framing::Ethernet => (Program::Ingress, Program::Egress),
+            Framing::Bare => (Program::BareIngress, Program::BareEgress),
+        };
+        [
+            (Hook::Device(link.index, Direction::Egress), egress),
+            (Hook::Device(link.index, Direction::Ingress), ingress),
+        ]
+    })
+}
+
+/// The hooks that have a link pinned in `folder`.
+pub fn pinned_hooks(folder: &std::path::Path) -> BTreeSet<Hook> {
+    let names = fs::read_dir(folder).into_iter().flatten().flatten();
+    names
+        .filter_map(|entry| Hook::from_name(entry.file_name().to_str()?))
+        .collect()
+}
+
+/// What it took to put a program on its hook.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Effort {
+    Nothing,
+    Pinned,
+    Attached,
+}
+
+/// The result of one round of [`Hooks::reconcile`].
+#[derive(Debug, Default)]
+pub struct Round {
+    /// Hooks that had lost their program since an earlier round.
+    pub reattached: Vec<Hook>,
+    /// Hooks whose link had lost its pin.
+    pub repinned: Vec<Hook>,
+    pub failures: Vec<(Hook, anyhow::Error)>,
+}
+
+pub struct Hooks {
+    pins: Arc<PinDir>,
+    programs: Programs,
+    /// Where the socket programs go, if they can.
+    cgroup: Option<Cgroup>,
+    shortcut: bool,
+    links: BTreeMap<Hook, PinnedLink>,
+    /// The hooks that have had these programs.
+    served: BTreeSet<Hook>,
+    /// Before Linux 6.6, programs are attached to devices as tc filters.
+    has_tcx: bool,
+    netlink: Netlink,
+}
+
+impl Hooks {
+    /// Takes over the links that are pinned. Nothing changes until [`Self::reconcile`].
+    pub fn adopt(
+        pins: Arc<PinDir>,
+        programs: Programs,
+        cgroup: Option<Cgroup>,
+        shortcut: bool,
+    ) -> Result<Self> {
+        let mut links = BTreeMap::new();
+        for hook in pinned_hooks(&pins.links()) {
+            links.insert(hook, PinnedLink::open(pins.links().join(hook.name()))?);
+        }
+        // No device has this index, which only a kernel with tcx gets as far as noticing.
+        let trial = sys::create_link(
+            programs.fd(Program::Ingress),
+            Target::Device(i32::MAX as u32),
+            AttachType::BPF_TCX_INGRESS,
+        );
+        let has_tcx = trial.is_err_and(|error| error.raw_os_error() == Some(libc::ENODEV));
+        Ok(Self {
+            pins,
+            programs,
+            cgroup,
+            shortcut,
+            links,
+            served: BTreeSet::new(),
+            has_tcx,
+            netlink: Netlink::open()?,
+        })
+    }
+
+    /// The next round swaps these in.
+    pub fn set_programs(&mut self, programs: Programs) {
+        self.programs = programs;
+        self.served.clear();
+    }
+
+    fn wanted(&self, network: &Network) -> BTreeMap<Hook, Program> {
+        // Sockets that took the shortcut before it was turned off keep their peer's name.
+        let name_peer = NAME_PEER
+            .into_iter()
+            .filter(|program| self.shortcut || self.links.contains_key(&Hook::Socket(*program)));
+        let sockets = name_peer
+            .chain(CONNECT.into_iter().filter(|_| self.shortcut))
+            .filter(|_| self.cgroup.is_some());
+        sockets
+            .map(|program| (Hook::Socket(program), program))
+            .chain(device_programs(network))
+            .collect()
+    }
+
+    /// Puts the right program on every hook, and takes ours off all others. One
+    /// hook's failure doesn't stop the rest. Checks that cost more than a system
+    /// call are only made if `is_thorough`.
+    pub fn reconcile(&mut self, network: &Network, is_thorough: bool) -> Round {
+        let (wanted, mut round) = (self.wanted(network), Round::default());
+        let mut order: Vec<_> = wanted.iter().collect();
+        // A new device is waiting. `connect` goes last, so that `getpeername` is ready for it.
+        order
+            .sort_by_key(|(hook, program)| (self.served.contains(hook), CONNECT.contains(program)));
+        for (&hook, &program) in order {
+            let was_served = self.served.contains(&hook);
+            match self.ensure(hook, program, is_thorough || !was_served) {
+                Ok(Effort::Attached) if was_served => round.reattached.push(hook),
+                Ok(Effort::Pinned) => round.repinned.push(hook),
+                Ok(_) => drop(self.served.insert(hook)),
+                // The device has gone since it was listed.
+                Err(error)
+                    if error
+                        .downcast_ref::<std::io::Error>()
+                        .and_then(std::io::Error::raw_os_error)
+                        == Some(libc::ENODEV) => {}
+                Err(error) => round.failures.push((hook, error)),
+            }
+        }
+        let unwanted: BTreeSet<_> = self
+            .links
+            .keys()
+            .chain(&self.served)
+            .copied()
+            .filter(|hook| !wanted.contains_key(hook))
+            .collect();
+        for hook in unwanted {
+            self.served.remove(&hook);
+            let removed = match (self.links.remove(&hook), hook) {
+                (Some(link), _) => link.remove(),
+                (None, Hook::Device(index, _)) => {
+                    clsact::detach(&mut self.netlink, &self.pins, index)
+                }
+                (None, Hook::Socket(_)) => Ok(()),
+            };
+            round
+                .failures
+                .extend(removed.err().map(|error| (hook, error)));
+        }
+        round
+    }
+
+    fn ensure(&mut self, hook: Hook, program: Program, is_thorough: bool) -> Result<Effort> {
+        let (target, target_id) = match hook {
+            Hook::Device(..) if !self.has_tcx && !is_thorough => return Ok(Effort::Nothing),
+            Hook::Device(index, direction) if !self.has_tcx => {
+                return clsact::ensure(
+                    &mut self.netlink,
+                    &self.pins,
+                    index,
+                    direction,
+                    &self.programs,
+                    program,
+                );
+            }
+            Hook::Device(index, _) => (Target::Device(index), index.into()),
+            Hook::Socket(_) => {
+                let cgroup = self.cgroup.as_ref().context("there is no cgroup")?;
+                (Target::Cgroup(cgroup.folder.as_fd()), cgroup.id)
+            }
+        };
+        if let Some(link) = self.links.get(&hook)
+            && let Some(effort) =
+                link.keep(&self.pins, target_id, &self.programs, program, is_thorough)?
+        {
+            return Ok(effort);
+        }
+        let fd = sys::create_link(self.programs.fd(program), target, hook.attach_type())?;
+        self.links.insert(
+            hook,
+            PinnedLink::pin(&self.pins, fd, self.pins.links().join(hook.name()))?,
+        );
+        Ok(Effort::Attached)
+    }
+}
+
+/// Takes all of our programs off their hooks.
+pub fn detach_all(pins: &PinDir) -> Result<()> {
+    for hook in pinned_hooks(&pins.links()) {
+        PinnedLink::open(pins.links().join(hook.name()))?.remove()?;
+    }
+    let mut netlink = Netlink::open()?;
+    for link in Network::read(&mut netlink)?.links {
+        clsact::detach(&mut netlink, pins, link.index)
+            .with_context(|| format!("can't detach from {:?}", link.name))?;
+    }
+    clsact::forget_all(pins);
+    Ok(())
+}

@@ -1,0 +1,72 @@
+//! A map with the types of its keys and values.
+
+use std::io;
+use std::marker::PhantomData;
+use std::sync::Arc;
+
+use anyhow::{Result, ensure};
+use bytemuck::{Pod, bytes_of, bytes_of_mut, cast_slice_mut, pod_read_unaligned};
+
+use super::sys::RawMap;
+
+#[derive(Clone, Debug)]
+pub struct Map<K, V> {
+    raw: Arc<RawMap>,
+    types: PhantomData<fn(K, V)>,
+}
+
+impl<K: Pod, V: Pod> Map<K, V> {
+    pub fn new(raw: Arc<RawMap>) -> Result<Self> {
+        let (found, expected) = (
+            (raw.key_size, raw.value_size),
+            (size_of::<K>(), size_of::<V>()),
+        );
+        ensure!(
+            found == expected,
+            "its keys and values have {found:?} bytes, not {expected:?}"
+        );
+        Ok(Self {
+            raw,
+            types: PhantomData,
+        })
+    }
+
+    pub fn raw(&self) -> &RawMap {
+        &self.raw
+    }
+
+    pub fn get(&self, key: &K) -> io::Result<Option<V>> {
+        let mut value = V::zeroed();
+        Ok(self
+            .raw
+            .get(bytes_of(key), bytes_of_mut(&mut value))?
+            .then_some(value))
+    }
+
+    /// Each CPU's value in a per-CPU map.
+    pub fn get_per_cpu(&self, key: &K) -> io::Result<Vec<V>> {
+        let mut values = vec![V::zeroed(); self.raw.values_per_key];
+        self.raw.get(bytes_of(key), cast_slice_mut(&mut values))?;
+        Ok(values)
+    }
+
+    pub fn put(&self, key: &K, value: &V) -> io::Result<()> {
+        self.raw.put(bytes_of(key), bytes_of(value))
+    }
+
+    /// An entry that is already gone is no error.
+    pub fn remove(&self, key: &K) -> io::Result<()> {
+        self.raw.remove(bytes_of(key)).map(drop)
+    }
+
+    pub fn scan(&self, mut visit: impl FnMut(K, V)) -> io::Result<()> {
+        self.raw
+            .scan(|key, value| visit(pod_read_unaligned(key), pod_read_unaligned(value)))
+    }
+
+    pub fn entries(&self) -> io::Result<Vec<(K, V)>> {
+        let mut entries = Vec::new();
+        self.scan(|key, value| entries.push((key, value)))?;
+        Ok(entries)
+    }
+}

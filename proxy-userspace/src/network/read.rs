@@ -1,0 +1,89 @@
+//! Listing the node's devices and addresses.
+
+use std::io;
+use std::net::IpAddr;
+
+use netlink_packet_route::RouteNetlinkMessage::{GetAddress, GetLink};
+use netlink_packet_route::address::{
+    AddressHeader, AddressHeaderFlags, AddressMessage, AddressScope,
+};
+use netlink_packet_route::link::{
+    LinkAttribute, LinkExtentMask, LinkHeader, LinkLayerType, LinkMessage,
+};
+
+use super::netlink::{Netlink, attribute, number, text};
+use super::{Address, Framing, Link, Network};
+
+impl Network {
+    pub fn read(netlink: &mut Netlink) -> io::Result<Self> {
+        let mut query = LinkMessage::default();
+        query
+            .attributes
+            .push(LinkAttribute::ExtMask(vec![LinkExtentMask::SkipStats]));
+        let mut links: Vec<_> = netlink
+            .dump(&GetLink(query))?
+            .iter()
+            .filter_map(|payload| link(payload))
+            .collect();
+        links.sort_by_key(|link| link.index);
+        let addresses = netlink
+            .dump(&GetAddress(AddressMessage::default()))?
+            .iter()
+            .filter_map(|payload| address(payload))
+            .collect();
+        Ok(Self { links, addresses })
+    }
+}
+
+fn link(payload: &[u8]) -> Option<Link> {
+    use LinkLayerType as Layer;
+    let header = LinkHeader::parse(payload).ok()?;
+    let attributes = payload.get(size_of::<libc::ifinfomsg>()..)?;
+    let framing = match header.link_layer_type {
+        Layer::Ether | Layer::Loopback => Some(Framing::Ethernet),
+        Layer::None
+        | Layer::Void
+        | Layer::Tunnel
+        | Layer::Tunnel6
+        | Layer::Sit
+        | Layer::Ipgre
+        | Layer::Ip6gre
+        | Layer::Rawip
+        | Layer::Ppp => Some(Framing::Bare),
+        _ => None,
+    };
+    Some(Link {
+        index: header.index,
+        name: text(attributes, libc::IFLA_IFNAME)?,
+        kind: attribute(attributes, libc::IFLA_LINKINFO)
+            .and_then(|info| text(&info, libc::IFLA_INFO_KIND))
+            .unwrap_or_default(),
+        framing,
+        controller: number(attributes, libc::IFLA_MASTER),
+        peer_netns: number(attributes, libc::IFLA_LINK_NETNSID).map(u32::cast_signed),
+    })
+}
+
+fn address(payload: &[u8]) -> Option<Address> {
+    const HEADER_LEN: usize = 8;
+    let header = AddressHeader::parse(payload).ok()?;
+    let attributes = payload.get(HEADER_LEN..)?;
+    // On a point-to-point link, IFA_ADDRESS is the far end's.
+    let bytes = attribute(attributes, libc::IFA_LOCAL)
+        .or_else(|| attribute(attributes, libc::IFA_ADDRESS))?;
+    let ip = <[u8; 4]>::try_from(&bytes[..])
+        .map(IpAddr::from)
+        .or_else(|_| <[u8; 16]>::try_from(&bytes[..]).map(IpAddr::from))
+        .ok()?;
+    let unsettled = AddressHeaderFlags::Secondary
+        | AddressHeaderFlags::Tentative
+        | AddressHeaderFlags::Dadfailed;
+    let is_deprecated = ip.is_ipv6() && header.flags.contains(AddressHeaderFlags::Deprecated);
+    Some(Address {
+        device: header.index,
+        ip,
+        is_source: header.scope == AddressScope::Universe
+            && !header.flags.intersects(unsettled)
+            && !is_deprecated,
+    })
+}

@@ -1,0 +1,436 @@
+//! The only writer of the Service maps: it brings them to match each plan.
+//!
+//! After any single write, a new connection gets a backend of the old set or of
+//! the new one. That follows from the order within a port:
+//!
+//! 1. Add what its frontends will lead to. A slot is only ever overwritten with
+//!    a backend of the new set.
+//! 2. Write its frontends, which hold the slot counts.
+//! 3. Remove what no frontend leads to any more.
+//!
+//! Every step compares against what the kernel holds, so it can be repeated
+//! after an error, and picked up by the next agent after a crash.
+
+mod claims;
+mod mirror;
+mod rows;
+mod tables;
+#[cfg(test)]
+mod tests;
+
+use std::collections::{BTreeSet, HashMap, HashSet};
+use std::io;
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+use proxy_common::filter::Mark;
+use proxy_common::net::{Ip, UDP};
+use proxy_common::service::{BackendKey, ClusterIp, FrontendKey, Load, PortId, Set};
+
+pub use mirror::{Mirror, Store};
+pub use rows::{node_id, port_id};
+pub use tables::Tables;
+
+use self::claims::Claims;
+use self::rows::PortRows;
+use self::tables::{frontend_mark, member_mark, members_of, service_range_marks, slots_from};
+use crate::kernel::Table;
+use crate::model::ServiceKey;
+use crate::plan::ServicePlan;
+
+/// A Service, as the entries that it comes to.
+pub struct ServiceRows {
+    ports: Vec<PortRows>,
+    cluster_ips: Vec<Ip>,
+}
+
+impl ServiceRows {
+    /// `detour` is the same Service's plan with the ejected nodes left out.
+    pub fn new(key: &ServiceKey, plan: &ServicePlan, detour: Option<&ServicePlan>) -> Self {
+        let port = |(index, port)| {
+            PortRows::new(key, port, detour.and_then(|detour| detour.ports.get(index)))
+        };
+        Self {
+            ports: plan.ports.iter().enumerate().map(port).collect(),
+            cluster_ips: plan.cluster_ips.iter().map(|ip| (*ip).into()).collect(),
+        }
+    }
+}
+
+/// A table is too small for a Service.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Shortfall {
+    pub table: Table,
+    pub needed: usize,
+}
+
+/// What a Service has, or may have, in the kernel.
+#[derive(Default)]
+struct Holdings {
+    ports: Vec<PortId>,
+    cluster_ips: Vec<Ip>,
+}
+
+pub struct Writer {
+    pub tables: Tables,
+    claims: Claims,
+    holdings: HashMap<ServiceKey, Holdings>,
+    /// How many Services have each ClusterIP: two, while one hands it to another.
+    cluster_ip_holders: HashMap<Ip, u32>,
+    /// The ClusterIPs of other proxies' Services.
+    foreign_ips: BTreeSet<Ip>,
+    udp_has_changed: bool,
+}
+
+impl Writer {
+    /// Whatever the tables hold keeps serving until it is replaced or pruned.
+    pub fn new(tables: Tables) -> Self {
+        let mut claims = Claims::default();
+        tables
+            .services
+            .iter()
+            .for_each(|(key, frontend)| claims.adopt(*key, *frontend));
+        let foreign_ips = tables
+            .cluster_ips
+            .iter()
+            .filter(|(_, entry)| entry.foreign != 0)
+            .map(|(ip, _)| *ip)
+            .collect();
+        // The last agent may have stopped between a write and telling the flows.
+        Self {
+            tables,
+            claims,
+            holdings: HashMap::new(),
+            cluster_ip_holders: HashMap::new(),
+            foreign_ips,
+            udp_has_changed: true,
+        }
+    }
+
+    /// Whether a UDP flow may have lost its backend since the last call.
+    pub fn take_udp_change(&mut self) -> bool {
+        std::mem::take(&mut self.udp_has_changed)
+    }
+
+    /// The first table that lacks room for `rows`. They are added before the old ones go.
+    pub fn shortfall(&self, rows: &ServiceRows) -> Option<Shortfall> {
+        let tables = &self.tables;
+        let sum = |missing: &dyn Fn(&PortRows) -> usize| rows.ports.iter().map(missing).sum();
+        let new_slots = |port: &PortRows| {
+            let missing = |(set, slots): (&Set, &rows::Slots)| {
+                slots.backends.len() - self.slots_held(port.id, *set).min(slots.backends.len())
+            };
+            Set::ALL.iter().zip(&port.sets).map(missing).sum()
+        };
+        let needs = [
+            (
+                Table::Services,
+                tables.services.shortfall(sum(&|port| {
+                    port.frontends()
+                        .filter(|(key, _)| tables.services.get(key).is_none())
+                        .count()
+                })),
+            ),
+            (Table::Backends, tables.backends.shortfall(sum(&new_slots))),
+            (
+                Table::Members,
+                tables.members.shortfall(sum(&|port| {
+                    port.members
+                        .iter()
+                        .filter(|(key, _)| tables.members.get(key).is_none())
+                        .count()
+                })),
+            ),
+            (
+                Table::Loads,
+                tables.loads.shortfall(sum(&|port| {
+                    port.loads
+                        .iter()
+                        .filter(|key| tables.loads.get(key).is_none())
+                        .count()
+                })),
+            ),
+            (
+                Table::Ranges,
+                tables.ranges.shortfall(sum(&|port| {
+                    port.ranges
+                        .iter()
+                        .filter(|key| tables.ranges.get(key).is_none())
+                        .count()
+                })),
+            ),
+            (
+                Table::Names,
+                tables
+                    .names
+                    .shortfall(sum(&|port| tables.names.get(&port.id).is_none().into())),
+            ),
+            (
+                Table::ClusterIps,
+                tables.cluster_ips.shortfall(
+                    rows.cluster_ips
+                        .iter()
+                        .filter(|ip| tables.cluster_ips.get(ip).is_none())
+                        .count(),
+                ),
+            ),
+        ];
+        needs.into_iter().find_map(|(table, needed)| {
+            Some(Shortfall {
+                table,
+                needed: needed?,
+            })
+        })
+    }
+
+    /// One past the last slot of a set.
+    fn slots_held(&self, port: PortId, set: Set) -> usize {
+        self.tables
+            .backends
+            .range(slots_from(port, set, 0))
+            .next_back()
+            .map_or(0, |(key, _)| key.slot as usize + 1)
+    }
+
+    /// Cuts `rows` down to the frontends and slots that the Service already has.
+    /// So one that can't grow still sheds the backends that have gone.
+    pub fn trim(&self, rows: &mut ServiceRows) {
+        rows.ports.retain(|port| self.claims.has_port(port.id));
+        rows.cluster_ips
+            .retain(|ip| self.tables.cluster_ips.get(ip).is_some());
+        for port in &mut rows.ports {
+            port.retain_frontends(|key| self.tables.services.get(key).is_some());
+            for (set, slots) in Set::ALL.iter().zip(&mut port.sets) {
+                slots.backends.truncate(self.slots_held(port.id, *set));
+            }
+        }
+    }
+
+    /// Writes a Service, which must fit.
+    pub fn write(&mut self, key: &ServiceKey, rows: &ServiceRows) -> io::Result<()> {
+        let mut held = self.holdings.remove(key).unwrap_or_default();
+        let result = self.write_over(&mut held, rows);
+        if !held.ports.is_empty() || !held.cluster_ips.is_empty() {
+            held.ports.shrink_to_fit();
+            held.cluster_ips.shrink_to_fit();
+            self.holdings.insert(key.clone(), held);
+        }
+        result
+    }
+
+    pub fn remove(&mut self, key: &ServiceKey) -> io::Result<()> {
+        self.write(
+            key,
+            &ServiceRows {
+                ports: Vec::new(),
+                cluster_ips: Vec::new(),
+            },
+        )
+    }
+
+    fn write_over(&mut self, held: &mut Holdings, rows: &ServiceRows) -> io::Result<()> {
+        // A renamed port takes over its frontends before the old one lets go.
+        for port in &rows.ports {
+            if !held.ports.contains(&port.id) {
+                held.ports.push(port.id);
+            }
+            self.write_port(port)?;
+        }
+        // An address refuses undefined ports only while its defined ones are there.
+        for ip in &rows.cluster_ips {
+            if !held.cluster_ips.contains(ip) {
+                held.cluster_ips.push(*ip);
+                *self.cluster_ip_holders.entry(*ip).or_default() += 1;
+            }
+            self.write_cluster_ip(*ip)?;
+        }
+        while let Some(at) = held
+            .cluster_ips
+            .iter()
+            .position(|ip| !rows.cluster_ips.contains(ip))
+        {
+            let ip = held.cluster_ips[at];
+            let others = self.cluster_ip_holders.remove(&ip).unwrap_or(1) - 1;
+            self.cluster_ip_holders
+                .extend((others > 0).then_some((ip, others)));
+            if let Err(error) = self.write_cluster_ip(ip) {
+                self.cluster_ip_holders.insert(ip, others + 1);
+                return Err(error);
+            }
+            held.cluster_ips.swap_remove(at);
+        }
+        while let Some(at) = held
+            .ports
+            .iter()
+            .position(|id| rows.ports.iter().all(|port| port.id != *id))
+        {
+            self.remove_port(held.ports[at])?;
+            held.ports.swap_remove(at);
+        }
+        Ok(())
+    }
+
+    fn write_port(&mut self, port: &PortRows) -> io::Result<()> {
+        self.udp_has_changed |= port.is_udp;
+        let tables = &mut self.tables;
+        tables.names.put(port.id, port.name)?;
+        port.ranges
+            .iter()
+            .try_for_each(|key| tables.ranges.put(*key, 1).map(drop))?;
+        port.loads
+            .iter()
+            .try_for_each(|key| tables.loads.put(*key, Load::default()).map(drop))?;
+        for (key, member) in &port.members {
+            if tables.members.get(key) != Some(member) {
+                member_mark(key, member).map_or(Ok(()), |mark| tables.mark(mark))?;
+                tables.members.put(*key, *member)?;
+            }
+        }
+        for (set, slots) in Set::ALL.iter().zip(&port.sets) {
+            let present = tables
+                .backends
+                .range(slots_from(port.id, *set, 0))
+                .map(|(key, backend)| (key.slot, *backend));
+            for (slot, backend) in slots.writes(present) {
+                tables
+                    .backends
+                    .put(BackendKey::new(port.id, *set, slot), backend)?;
+            }
+        }
+        let frontends = self.claims.replace(port.id, port.frontends());
+        self.write_frontends(port.id, &frontends)?;
+        self.remove_leftovers(port.id, Some(port))
+    }
+
+    fn remove_port(&mut self, id: PortId) -> io::Result<()> {
+        let frontends = self.claims.replace(id, std::iter::empty());
+        self.write_frontends(id, &frontends)?;
+        self.remove_leftovers(id, None)?;
+        self.tables.names.remove(&id).map(drop)
+    }
+
+    fn write_frontends(&mut self, port: PortId, keys: &[FrontendKey]) -> io::Result<()> {
+        for key in keys {
+            self.udp_has_changed |= key.protocol == UDP;
+            match self.claims.winner(*key) {
+                Some(frontend) => {
+                    self.tables.mark(frontend_mark(key, &frontend))?;
+                    self.tables.services.put(*key, frontend)?
+                }
+                None => self.tables.services.remove(key)?,
+            };
+        }
+        self.claims.settle(port);
+        Ok(())
+    }
+
+    fn remove_leftovers(&mut self, id: PortId, port: Option<&PortRows>) -> io::Result<()> {
+        let tables = &mut self.tables;
+        for set in Set::ALL {
+            let count = port.map_or(0, |port| port.sets[*set as usize].backends.len());
+            tables
+                .backends
+                .retain(slots_from(id, *set, count as u32), |_| false)?;
+        }
+        tables.members.retain(members_of(id), |key| {
+            port.is_some_and(|port| {
+                port.members
+                    .binary_search_by_key(key, |(key, _)| *key)
+                    .is_ok()
+            })
+        })?;
+        tables.loads.retain(members_of(id), |key| {
+            port.is_some_and(|port| port.loads.binary_search(key).is_ok())
+        })?;
+        for key in tables.ranges_of(id) {
+            if port.is_none_or(|port| port.ranges.binary_search(&key).is_err()) {
+                tables.ranges.remove(&key)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn write_cluster_ip(&mut self, ip: Ip) -> io::Result<()> {
+        let is_ours = self.cluster_ip_holders.contains_key(&ip);
+        if !is_ours && !self.foreign_ips.contains(&ip) {
+            return self.tables.cluster_ips.remove(&ip).map(drop);
+        }
+        self.tables.mark(Mark::cluster_range(ip))?;
+        self.tables
+            .cluster_ips
+            .put(
+                ip,
+                ClusterIp {
+                    foreign: (!is_ours).into(),
+                },
+            )
+            .map(drop)
+    }
+
+    /// Sets the ranges in which an address that no Service has is dropped, and the
+    /// addresses in them that are other proxies' to serve.
+    pub fn write_service_ranges(
+        &mut self,
+        ranges: impl Iterator<Item = IpNet>,
+        foreign_ips: impl Iterator<Item = IpAddr>,
+    ) -> io::Result<()> {
+        let foreign: BTreeSet<Ip> = foreign_ips.map(Ip::from).collect();
+        self.foreign_ips.extend(&foreign);
+        for ip in self.foreign_ips.clone() {
+            let is_gone = !foreign.contains(&ip) && self.foreign_ips.remove(&ip);
+            self.write_cluster_ip(ip)
+                .inspect_err(|_| self.foreign_ips.extend(is_gone.then_some(ip)))?;
+        }
+        let wanted: BTreeSet<_> = ranges
+            .map(|range| rows::range_key(PortId::NONE, range))
+            .collect();
+        for key in &wanted {
+            service_range_marks(key).try_for_each(|mark| self.tables.mark(mark))?;
+            self.tables.ranges.put(*key, 1)?;
+        }
+        let unwanted = self
+            .tables
+            .ranges_of(PortId::NONE)
+            .into_iter()
+            .filter(|key| !wanted.contains(key));
+        unwanted
+            .collect::<Vec<_>>()
+            .iter()
+            .try_for_each(|key| self.tables.ranges.remove(key).map(drop))
+    }
+
+    /// Removes what was adopted and belongs to no Service. Only call it once
+    /// every Service has been written.
+    pub fn prune(&mut self) -> io::Result<()> {
+        let stray_ips: Vec<_> = self
+            .tables
+            .cluster_ips
+            .iter()
+            .map(|(ip, _)| *ip)
+            .filter(|ip| !self.cluster_ip_holders.contains_key(ip))
+            .collect();
+        stray_ips
+            .into_iter()
+            .try_for_each(|ip| self.write_cluster_ip(ip))?;
+
+        let held: HashSet<_> = self
+            .holdings
+            .values()
+            .flat_map(|held| &held.ports)
+            .copied()
+            .chain([PortId::NONE])
+            .collect();
+        let tables = &self.tables;
+        let owners = (self.claims.ports())
+            .chain(tables.names.iter().map(|(id, _)| *id))
+            .chain(tables.backends.iter().map(|(key, _)| key.service_port))
+            .chain(tables.members.iter().map(|(key, _)| key.service_port))
+            .chain(tables.loads.iter().map(|(key, _)| key.service_port))
+            .chain(tables.ranges.iter().map(|(key, _)| key.owner()));
+        let stray_ports: BTreeSet<_> = owners.filter(|id| !held.contains(id)).collect();
+        stray_ports
+            .into_iter()
+            .try_for_each(|id| self.remove_port(id))?;
+        self.tables.tidy_marks()
+    }
+}

@@ -1,0 +1,169 @@
+//! The maps that describe Services, as a group.
+
+use std::io;
+use std::ops::RangeInclusive;
+
+use proxy_common::filter::{MARK_WORDS, Mark};
+use proxy_common::net::{Ip, UDP};
+use proxy_common::service::{
+    Backend, BackendKey, ClusterIp, Frontend, FrontendKey, FrontendKind, Load, Member, MemberKey,
+    PortId, PortName, RangeKey, Set,
+};
+
+use super::mirror::Mirror;
+use crate::kernel::Maps;
+
+macro_rules! tables {
+    ($($name:ident: $key:ty => $value:ty,)+) => {
+        pub struct Tables {
+            $(pub $name: Mirror<$key, $value>,)+
+        }
+
+        impl Tables {
+            pub fn adopt(maps: &Maps) -> io::Result<Self> {
+                let mut tables = Self { $($name: Mirror::adopt(maps.$name.clone())?,)+ };
+                tables.loads = tables.loads.of_counters();
+                Ok(tables)
+            }
+
+            /// Goes on with `maps`, some of which are larger copies.
+            pub fn rebind(&mut self, maps: &Maps) {
+                $(self.$name.rebind(maps.$name.clone());)+
+            }
+
+            /// Reads back one entry of each, which is enough to notice an emptied map.
+            pub fn spot_check(&mut self) -> io::Result<bool> {
+                Ok(true $(&& self.$name.spot_check()?)+)
+            }
+
+            /// Whether any entry has been removed since the last call.
+            pub fn take_freed(&mut self) -> bool {
+                false $(| std::mem::take(&mut self.$name.has_freed))+
+            }
+
+            /// Repairs each map, and returns how many entries that took.
+            pub fn audit(&mut self) -> io::Result<Vec<(&'static str, u64)>> {
+                Ok(vec![$((stringify!($name), self.$name.audit()?),)+])
+            }
+        }
+    };
+}
+
+// What a frontend leads to comes before the frontends, here as in every write.
+tables! {
+    marks: u32 => u64,
+    names: PortId => PortName,
+    ranges: RangeKey => u8,
+    loads: MemberKey => Load,
+    members: MemberKey => Member,
+    backends: BackendKey => Backend,
+    services: FrontendKey => Frontend,
+    cluster_ips: Ip => ClusterIp,
+}
+
+/// A Service range wider than this many marks has its unallocated addresses
+/// dropped only in the part that they cover.
+const MOST_MARKS_PER_RANGE: u128 = 4096;
+
+pub fn frontend_mark(key: &FrontendKey, frontend: &Frontend) -> Mark {
+    match frontend.kind() {
+        FrontendKind::ClusterIp => Mark::cluster_range(key.address),
+        FrontendKind::NodePort => Mark::node_port(key.port),
+        FrontendKind::LoadBalancer | FrontendKind::ExternalIp => {
+            Mark::external((key.address, key.port))
+        }
+    }
+}
+
+pub fn member_mark(key: &MemberKey, member: &Member) -> Option<Mark> {
+    (member.protocol == UDP).then(|| Mark::udp_backend((key.address, key.port)))
+}
+
+pub fn service_range_marks(range: &RangeKey) -> impl Iterator<Item = Mark> + use<> {
+    let host_bits = (64 + 128_u32).saturating_sub(range.prefix_len);
+    let marks = 1_u128
+        .checked_shl(host_bits.saturating_sub(16))
+        .unwrap_or(u128::MAX)
+        .min(MOST_MARKS_PER_RANGE);
+    let first = u128::from_be_bytes(range.network);
+    (0..marks).map(move |step| {
+        Mark::cluster_range(Ip {
+            octets: (first | step << 16).to_be_bytes(),
+        })
+    })
+}
+
+/// The keys of a set from slot `first` on.
+pub fn slots_from(id: PortId, set: Set, first: u32) -> RangeInclusive<BackendKey> {
+    BackendKey::new(id, set, first)..=BackendKey::new(id, set, u32::MAX)
+}
+
+pub fn members_of(id: PortId) -> RangeInclusive<MemberKey> {
+    MemberKey::turns(id)..=MemberKey::new(id, (Ip { octets: [0xff; 16] }, u16::MAX))
+}
+
+impl Tables {
+    /// The keys of `owner`'s ranges. They sort by length first, so each is looked up in turn.
+    pub fn ranges_of(&self, owner: PortId) -> Vec<RangeKey> {
+        let mut found = Vec::new();
+        let mut next = self.ranges.iter().next().map(|(key, _)| key.prefix_len);
+        while let Some(prefix_len) = next {
+            let key = |byte| RangeKey {
+                prefix_len,
+                ..RangeKey::new(owner, Ip { octets: [byte; 16] }, 0)
+            };
+            found.extend(self.ranges.range(key(0)..=key(0xff)).map(|(key, _)| *key));
+            next = self
+                .ranges
+                .range(
+                    RangeKey {
+                        prefix_len: prefix_len + 1,
+                        ..RangeKey::default()
+                    }..,
+                )
+                .next()
+                .map(|(key, _)| key.prefix_len);
+        }
+        found
+    }
+
+    /// Sets a mark. Only [`Self::tidy_marks`] clears one: a stale mark is harmless.
+    pub fn mark(&mut self, mark: Mark) -> io::Result<()> {
+        let word = self.marks.get(&mark.word()).copied().unwrap_or(0);
+        self.marks.put(mark.word(), word | mark.mask()).map(drop)
+    }
+
+    /// Leaves exactly the marks that the other tables call for.
+    pub fn tidy_marks(&mut self) -> io::Result<()> {
+        let frontends = self
+            .services
+            .iter()
+            .map(|(key, frontend)| frontend_mark(key, frontend));
+        let cluster_ips = self
+            .cluster_ips
+            .iter()
+            .map(|(ip, _)| Mark::cluster_range(*ip));
+        let members = self
+            .members
+            .iter()
+            .filter_map(|(key, member)| member_mark(key, member));
+        let ranges = self.ranges_of(PortId::NONE);
+        let mut words = vec![0; MARK_WORDS];
+        for mark in frontends
+            .chain(cluster_ips)
+            .chain(members)
+            .chain(ranges.iter().flat_map(service_range_marks))
+        {
+            words[mark.word() as usize] |= mark.mask();
+        }
+        let differing: Vec<_> = self
+            .marks
+            .iter()
+            .filter(|(index, word)| words[**index as usize] != **word)
+            .map(|(index, _)| *index)
+            .collect();
+        differing
+            .into_iter()
+            .try_for_each(|index| self.marks.put(index, words[index as usize]).map(drop))
+    }
+}
