@@ -15,8 +15,8 @@ const ENDPOINTS_EACH: u32 = 4;
 const FIRST_FAR_POD: Ipv4Addr = Ipv4Addr::new(10, 250, 0, 1);
 const FAR_NODES: u32 = 500;
 const SERVICES_PER_FILE: usize = 2000;
-/// etcd takes 128 writes in a transaction, and a Service is three objects.
-const SERVICES_PER_TRANSACTION: usize = 42;
+/// etcd's default limit.
+const WRITES_PER_TRANSACTION: usize = 128;
 
 impl Cluster {
     /// Adds `count` IPv4 Services, each with one port and four endpoints that nobody dials.
@@ -69,8 +69,18 @@ impl Cluster {
         };
         let etcd: ureq::Agent = ureq::Agent::config_builder().proxy(None).build().into();
         self.fabric().enter(|| {
-            for specs in specs.chunks(SERVICES_PER_TRANSACTION) {
-                let writes: Vec<_> = specs.iter().flat_map(etcd_writes).collect();
+            // The allocations go first, or the API server would find Services without them.
+            let allocations = specs
+                .iter()
+                .map(|spec| etcd_write("ipaddresses", spec, allocation(spec)));
+            let objects = specs.iter().flat_map(|spec| {
+                let folders = ["services/specs/default", "endpointslices/default"];
+                (folders.into_iter().zip(spec.objects()))
+                    .map(|(folder, object)| etcd_write(folder, spec, object))
+            });
+            let mut pending = allocations.chain(objects).peekable();
+            while pending.peek().is_some() {
+                let writes: Vec<_> = pending.by_ref().take(WRITES_PER_TRANSACTION).collect();
                 etcd.post("http://127.0.0.1:2379/v3/kv/txn")
                     .send(json!({"success": writes}).to_string())?
                     .body_mut()
@@ -82,9 +92,9 @@ impl Cluster {
     }
 }
 
-fn etcd_writes(spec: &Spec) -> Vec<Value> {
-    // Without this record, the API server would repair each Service and report that it did.
-    let allocation = json!({
+/// The API server's record that a ClusterIP is taken.
+fn allocation(spec: &Spec) -> Value {
+    json!({
         "apiVersion": "networking.k8s.io/v1",
         "kind": "IPAddress",
         "metadata": {"name": spec.cluster_ips.v4, "labels": {
@@ -94,23 +104,18 @@ fn etcd_writes(spec: &Spec) -> Vec<Value> {
         "spec": {"parentRef": {
             "group": "", "resource": "services", "namespace": spec.namespace, "name": spec.name,
         }},
-    });
-    let folders = [
-        "ipaddresses",
-        "services/specs/default",
-        "endpointslices/default",
-    ];
-    let objects = std::iter::once(allocation).chain(spec.objects());
-    let write = |(mut object, folder): (Value, &str)| {
-        let name = object["metadata"]["name"].as_str().unwrap_or_default();
-        let key = format!("/registry/{folder}/{name}");
-        let (kind, number) = (folder.len(), spec.cluster_ips.v4.to_bits());
-        object["metadata"]["uid"] = format!("{number:08x}-0000-4000-8000-{kind:012x}").into();
-        object["metadata"]["creationTimestamp"] = "2025-01-01T00:00:00Z".into();
-        let [key, value] = [key, object.to_string()].map(|text| BASE64_STANDARD.encode(text));
-        json!({"request_put": {"key": key, "value": value}})
-    };
-    objects.zip(folders).map(write).collect()
+    })
+}
+
+fn etcd_write(folder: &str, spec: &Spec, mut object: Value) -> Value {
+    let name = object["metadata"]["name"].as_str().unwrap_or_default();
+    let key = format!("/registry/{folder}/{name}");
+    let (kind, number) = (folder.len(), spec.cluster_ips.v4.to_bits());
+    object["metadata"]["uid"] = format!("{number:08x}-0000-4000-8000-{kind:012x}").into();
+    // An allocation that is a minute old and has no Service yet would be deleted as leaked.
+    object["metadata"]["creationTimestamp"] = "2200-01-01T00:00:00Z".into();
+    let [key, value] = [key, object.to_string()].map(|text| BASE64_STANDARD.encode(text));
+    json!({"request_put": {"key": key, "value": value}})
 }
 
 fn wait_until_cached(api: &ControlPlane, last: &Spec) -> Result<()> {

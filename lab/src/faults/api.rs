@@ -127,6 +127,19 @@ pub fn server_faults(setup: &Setup) -> Result<Vec<Finding>> {
         with_etcd(Process::resume)?;
         stage.time_a_change()
     })?);
+    findings.extend(stage.case("the token is rotated", 5, || {
+        let [tokens, token] =
+            ["tokens.csv", "proxy.token"].map(|name| api.proxy_kubeconfig().with_file_name(name));
+        let old = fs::read_to_string(&token)?;
+        fs::write(
+            &tokens,
+            fs::read_to_string(&tokens)?.replace(&old, "rotated"),
+        )?;
+        api.start_api_server(&[])?;
+        fs::write(token, "rotated")?;
+        stage.time_a_change()
+    })?);
+    // Last, because kube-proxy may never get over it.
     findings.extend(stage.case("etcd is restored to an older state", 5, || {
         let snapshot = arena.cluster.scratch_dir()?.join("etcd");
         with_etcd(Process::pause)?;
@@ -146,18 +159,6 @@ pub fn server_faults(setup: &Setup) -> Result<Vec<Finding>> {
         api.start_etcd()?;
         api.start_api_server(&[])?;
         stage.time_to_follow(RECOVERY, stage.move_canary()?, Some(&forgotten))
-    })?);
-    findings.extend(stage.case("the token is rotated", 5, || {
-        let [tokens, token] =
-            ["tokens.csv", "proxy.token"].map(|name| api.proxy_kubeconfig().with_file_name(name));
-        let old = fs::read_to_string(&token)?;
-        fs::write(
-            &tokens,
-            fs::read_to_string(&tokens)?.replace(&old, "rotated"),
-        )?;
-        api.start_api_server(&[])?;
-        fs::write(token, "rotated")?;
-        stage.time_a_change()
     })?);
     Ok(findings)
 }

@@ -92,6 +92,7 @@ impl Table {
 pub fn figure(value: f64) -> String {
     match value {
         100.0.. => format!("{value:.0}"),
+        10.0.. if value.fract() == 0.0 => format!("{value:.0}"),
         10.0.. => format!("{value:.1}"),
         _ => format!("{value:.2}"),
     }

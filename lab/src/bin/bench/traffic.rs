@@ -145,7 +145,7 @@ pub fn exchanges(testbed: &Testbed, rounds: usize, report: &mut Report) -> Resul
             .map(|spec| spec.cluster_ip(80)[0].address)
             .collect()
     };
-    let direct = |station: &Station| vec![station.servers[0].address()];
+    let direct = |station: &Station| vec![station.servers[1].address()];
     for (workload, id, what) in [
         (
             Workload::TcpExchange,
@@ -160,7 +160,21 @@ pub fn exchanges(testbed: &Testbed, rounds: usize, report: &mut Report) -> Resul
         (Workload::Bulk, "bulk", "Bulk TCP, each 64 KiB"),
     ] {
         progress(&format!("Timing: {what}"));
-        let heat = Heat::run(workload, lanes(testbed, through_service, direct), rounds)?;
+        let mut lanes = lanes(testbed, through_service, direct);
+        if workload == Workload::UdpExchange {
+            // The agent tracks these, so that they can't be taken for a Service's flows.
+            let station = testbed.ours()?;
+            lanes.insert(
+                2,
+                Lane {
+                    label: "ebpf-proxy's node, direct to a UDP Service's pod".into(),
+                    station,
+                    client: &station.client,
+                    addresses: vec![station.servers[0].address()],
+                },
+            );
+        }
+        let heat = Heat::run(workload, lanes, rounds)?;
         report.table(heat.table(id, what.into()))?;
         if workload == Workload::Bulk {
             let gigabits = |micros: f64| 65536.0 * 8.0 / micros / 1000.0;

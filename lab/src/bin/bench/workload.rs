@@ -93,9 +93,13 @@ impl Lane<'_> {
             }
             Workload::UdpExchange => {
                 let client = UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0))?;
-                client.connect(next()?)?;
+                let address = next()?;
+                let servers = &self.station.servers;
+                let server = servers.iter().find(|server| server.address() == address);
+                let server = server.unwrap_or(&servers[0]);
+                client.connect(address)?;
                 client.set_read_timeout(Some(PATIENCE))?;
-                repeat(|| timed(|| udp_exchange(&client, &self.station.servers[0].udp)))
+                repeat(|| timed(|| udp_exchange(&client, &server.udp)))
             }
         }
     }

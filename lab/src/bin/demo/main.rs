@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::net::Ipv6Addr;
-use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
@@ -63,7 +62,7 @@ fn main() -> Result<()> {
     node.kill_proxy();
     show_requests(&client, target, &pods, staying)?;
 
-    println!("\nNo iptables or nftables rule took part. The lab vanishes with this program.");
+    println!("\nThe agent wrote no iptables or nftables rule. The lab vanishes with this program.");
     Ok(())
 }
 
@@ -91,20 +90,15 @@ fn show_requests<'a>(
     expected: impl IntoIterator<Item = &'a Backend>,
 ) -> Result<()> {
     let mut answers = BTreeMap::<_, usize>::new();
-    let mut times = Vec::new();
     client.enter(|| {
         for _ in 0..REQUESTS {
-            let start = Instant::now();
             let answer = client.probe_here(target, PATIENCE)?.answer()?;
-            times.push(start.elapsed());
             *answers.entry(answer.backend).or_default() += 1;
         }
         Ok(())
     })?;
-    times.sort();
-    let median = Duration::as_micros(&times[REQUESTS / 2]);
     println!(
-        "\n   {REQUESTS} requests from the client to {}, {median} µs each at the median:",
+        "\n   {REQUESTS} requests from the client to {}:",
         target.address
     );
     for pod in pods {
