@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::ControlPlane;
 
@@ -18,13 +18,7 @@ impl Store {
     pub(crate) fn put(&self, object: &Value, is_new: bool) -> Result<()> {
         match self {
             Self::Api(api) => put_in_api(api, object, is_new),
-            Self::Manifests(dir) => {
-                // Written beside the folder and renamed into it, so no agent reads half a file.
-                let file = file_name(object)?;
-                let draft = dir.with_file_name(&file);
-                fs::write(&draft, object.to_string())?;
-                Ok(fs::rename(draft, dir.join(file))?)
-            }
+            Self::Manifests(dir) => save(dir, &file_name(object)?, object),
         }
     }
 
@@ -34,7 +28,12 @@ impl Store {
                 let path = format!("{}/{}", collection(object)?, name(object)?);
                 accepted(&path, api.request("DELETE", &path, &Value::Null)?)
             }
-            Self::Manifests(dir) => Ok(fs::remove_file(dir.join(file_name(object)?))?),
+            // An agent waits a moment for a removed file to come back, as an editor's does, so a
+            // removal would fall behind later changes. An emptied file takes effect in order.
+            Self::Manifests(dir) => {
+                let nothing = json!({"apiVersion": "v1", "kind": "List", "items": []});
+                save(dir, &file_name(object)?, &nothing)
+            }
         }
     }
 
@@ -44,6 +43,13 @@ impl Store {
             Self::Manifests(dir) => Some(dir),
         }
     }
+}
+
+/// Writes beside the folder and renames into it, so no agent reads half a file.
+fn save(dir: &Path, file: &str, content: &Value) -> Result<()> {
+    let draft = dir.with_file_name(file);
+    fs::write(&draft, content.to_string())?;
+    Ok(fs::rename(draft, dir.join(file))?)
 }
 
 fn put_in_api(api: &ControlPlane, object: &Value, is_new: bool) -> Result<()> {

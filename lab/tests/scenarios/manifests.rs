@@ -5,8 +5,8 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use lab::suite::Scenario;
-use lab::{Cluster, Config, Family, Kind, Node, Source, Spec};
-use lab::{eventually, program, scenario, tcp};
+use lab::{Cluster, Config, Family, Kind, Node, Proxy, Source, Spec};
+use lab::{PATIENCE, SILENCE, eventually, program, scenario, tcp, within};
 use serde_json::Value;
 
 use crate::edits::inherit_addresses;
@@ -54,9 +54,9 @@ fn a_file_is_added_edited_and_removed(c: &Cluster) -> Result<()> {
     c.settle()?;
     clients.reach([&b])?;
 
+    // The agent gives an editor a moment to put the file back.
     fs::remove_file(&file)?;
-    c.settle()?;
-    clients.reach_nothing()
+    within(PATIENCE, || clients.reach_nothing())
 }
 
 fn a_bad_file_is_named_and_the_last_good_state_serves(c: &Cluster) -> Result<()> {
@@ -139,7 +139,7 @@ fn a_node_with_ipv6_turned_off(c: &Cluster) -> Result<()> {
     let zones = vec!["zone-a".into()];
     let c = Cluster::start(Config {
         zones,
-        launch: lab::Proxy::None.into(),
+        launch: Proxy::None.into(),
         ..c.config().clone()
     })?;
     let (client, a) = (c.node(0).pod("client")?, c.node(0).backend("a")?);
@@ -149,7 +149,7 @@ fn a_node_with_ipv6_turned_off(c: &Cluster) -> Result<()> {
     let web = c.service_nowait("web", |s| s.families(&[Family::V4]).backends([&a]))?;
     let targets = web.cluster_ip(80) + web.cluster_ip(80).v4_mapped();
     for client in [&client, c.node(0)] {
-        eventually(|| client.probe(targets.udp()[0], lab::SILENCE)?.answer())
+        eventually(|| client.probe(targets.udp()[0], SILENCE)?.answer())
             .with_context(|| c.log_tails())?;
         eventually(|| client.reaches(&targets, [&a]))?;
     }
