@@ -47,23 +47,28 @@ impl Arena {
         } else {
             Source::Kubernetes
         };
-        Self::build(setup, &[&BOTH_PATHS[..], &setup.peers].concat(), source)
+        Self::build(
+            setup,
+            &[&BOTH_PATHS[..], &setup.peers].concat(),
+            source,
+            Cni::Routed,
+        )
     }
 
     /// For faults that kube-proxy has no counterpart to.
     pub fn ours_alone(setup: &Setup) -> Result<Self> {
-        Self::build(setup, &BOTH_PATHS, Source::Manifests)
+        Self::build(setup, &BOTH_PATHS, Source::Manifests, Cni::Routed)
     }
 
     /// No proxy runs until [`Arena::launch`].
-    pub fn build(setup: &Setup, proxies: &[Proxy], source: Source) -> Result<Self> {
+    pub fn build(setup: &Setup, proxies: &[Proxy], source: Source, cni: Cni) -> Result<Self> {
         let zones = BACKEND_ZONES
             .into_iter()
             .chain(proxies.iter().map(|_| HOME_ZONE));
         let cluster = Cluster::start(Config {
             source,
             zones: zones.map(String::from).collect(),
-            ..Config::new(Cni::Routed, Proxy::None)
+            ..Config::new(cni, Proxy::None)
         })?;
         if source == Source::Manifests {
             cluster

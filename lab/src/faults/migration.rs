@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 
 use super::arena::{Arena, BOTH_PATHS, RECOVERY, judge, label};
 use super::{Finding, Setup};
-use crate::{Launch, Node, Proxy, Source, Spec, within};
+use crate::{Cni, Launch, Node, Proxy, Source, Spec, within};
 
 pub fn there_and_back(setup: &Setup) -> Result<Vec<Finding>> {
     let modes = [
@@ -15,7 +15,9 @@ pub fn there_and_back(setup: &Setup) -> Result<Vec<Finding>> {
         Proxy::Iptables,
         Proxy::Iptables,
     ];
-    let arena = Arena::build(setup, &modes, Source::Kubernetes)?;
+    // This CNI has NAT rules of its own. With the node's last such rule, the kernel would stop
+    // translating the connections that kube-proxy's rules began.
+    let arena = Arena::build(setup, &modes, Source::Kubernetes, Cni::Vxlan)?;
     let successors = || BOTH_PATHS.into_iter().cycle();
     arena.launch(&[], &[])?;
     let canary = arena

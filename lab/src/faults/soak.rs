@@ -8,7 +8,7 @@ use anyhow::{Result, ensure};
 
 use super::arena::{Arena, BOTH_PATHS, judge, service_entries};
 use super::{Finding, Setup};
-use crate::{Kind, Node, Service, Source, Usage, within};
+use crate::{Cni, Kind, Node, Service, Source, Usage, within};
 
 /// The allocator and the buffers reach their working size in this much of the run.
 const WARM_UP: Duration = Duration::from_secs(20);
@@ -18,7 +18,7 @@ const PASSING_SERVICES: usize = 30;
 const MEMORY_GROWTH: f64 = 1.2;
 
 pub fn soak(setup: &Setup, length: Duration) -> Result<Vec<Finding>> {
-    let arena = Arena::build(setup, &BOTH_PATHS, Source::Kubernetes)?;
+    let arena = Arena::build(setup, &BOTH_PATHS, Source::Kubernetes, Cni::Routed)?;
     arena.launch(&[], &[])?;
     let mut web = arena.web()?;
     let flows = arena.each(|_, node| flows_of(node))?;
