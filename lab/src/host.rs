@@ -72,6 +72,14 @@ impl Host {
         }
     }
 
+    /// The same host, known by other addresses, which the caller gives it.
+    pub fn at(&self, ips: Ips) -> Self {
+        Self {
+            ips,
+            ..self.clone()
+        }
+    }
+
     pub fn name(&self) -> &str {
         &self.name
     }

@@ -181,7 +181,8 @@ impl Host {
         self.enter(|| self.socket_here(target))
     }
 
-    pub(crate) fn socket_here(&self, target: Target) -> Result<Socket> {
+    /// [`Host::socket`] for a thread inside [`Host::enter`].
+    pub fn socket_here(&self, target: Target) -> Result<Socket> {
         let domain = Domain::for_address(target.address);
         match target.protocol {
             Protocol::Sctp => bail!("the lab has no SCTP client"),

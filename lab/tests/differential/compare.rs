@@ -1,0 +1,142 @@
+//! Decides whether two proxies that choose at random behave alike.
+//!
+//! Neither chance nor a busy machine may make a difference. Before one is reported, both sides
+//! make [`CONFIRMING_CONNECTIONS`], and silent connections get [`PATIENCE`] to be answered.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use anyhow::Result;
+use lab::{PATIENCE, SILENCE};
+
+use crate::sample::{Sample, Sight, Sights};
+use crate::tolerated::{self, Circumstances};
+
+/// A side stops after this many connections for each different answer that it has had. A further
+/// backend with an equal share then goes unseen about once in 300 probes.
+const CONNECTIONS_PER_ANSWER: usize = 8;
+
+/// With at most five backends, chance hides one from this many connections less than once in
+/// 10^12 times.
+const CONFIRMING_CONNECTIONS: usize = 128;
+
+const DIFFERENCES_SHOWN: usize = 12;
+
+pub struct Comparison {
+    pub ours: Sights,
+    pub theirs: Sights,
+    connections: usize,
+    /// The documented differences that it took to make the two sides agree.
+    excuses: Vec<&'static str>,
+    pub agrees: bool,
+}
+
+pub fn compare(mut sides: [Sample; 2], circumstances: &Circumstances) -> Result<Comparison> {
+    for side in &mut sides {
+        side.grow(|so_far| so_far.answers() * CONNECTIONS_PER_ANSWER)?;
+    }
+    listen(&mut sides, SILENCE)?;
+    let first = judge(&sides, circumstances);
+    if first.agrees {
+        return Ok(first);
+    }
+
+    for side in &mut sides {
+        side.grow(|_| CONFIRMING_CONNECTIONS)?;
+    }
+    listen(&mut sides, SILENCE)?;
+    let second = judge(&sides, circumstances);
+    let mut sights = second.ours.iter().chain(&second.theirs);
+    if second.agrees || !sights.any(|sight| *sight == Sight::Dropped) {
+        return Ok(second);
+    }
+
+    listen(&mut sides, PATIENCE)?;
+    Ok(judge(&sides, circumstances))
+}
+
+fn listen(sides: &mut [Sample; 2], limit: std::time::Duration) -> Result<()> {
+    lab::in_parallel(sides, |side| side.listen(limit)).map(drop)
+}
+
+fn judge([ours, theirs]: &[Sample; 2], circumstances: &Circumstances) -> Comparison {
+    let (mut our_sights, their_sights) = (ours.sights(), theirs.sights());
+    if ours.was_forbidden {
+        our_sights.insert(Sight::Failed(std::io::ErrorKind::PermissionDenied));
+    }
+    let is_same = our_sights == their_sights;
+    let excuse = (!is_same)
+        .then(|| tolerated::excuse(circumstances, &our_sights, &their_sights))
+        .flatten();
+    let no_eperm = theirs.was_forbidden.then_some(tolerated::NO_EPERM);
+    Comparison {
+        agrees: is_same || excuse.is_some(),
+        excuses: excuse.into_iter().chain(no_eperm).collect(),
+        connections: ours.connections + theirs.connections,
+        ours: our_sights,
+        theirs: their_sights,
+    }
+}
+
+impl fmt::Display for Comparison {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for (name, sights) in [("ebpf-proxy", &self.ours), ("kube-proxy", &self.theirs)] {
+            let sights: Vec<_> = sights.iter().map(Sight::to_string).collect();
+            writeln!(f, "  {name}: {}", sights.join(", "))?;
+        }
+        Ok(())
+    }
+}
+
+/// The sum of many comparisons. A probe is one client at one target, on both sides.
+#[derive(Default)]
+pub struct Report {
+    pub probes: u64,
+    pub differences: Vec<String>,
+    connections: usize,
+    answered: u64,
+    refused: u64,
+    dropped: u64,
+    excuses: BTreeMap<&'static str, u64>,
+}
+
+impl Report {
+    pub fn add(&mut self, comparison: &Comparison, describe: impl FnOnce() -> String) {
+        self.probes += 1;
+        self.connections += comparison.connections;
+        match comparison.theirs.first() {
+            Some(Sight::Answered { .. }) => self.answered += 1,
+            Some(Sight::Refused) => self.refused += 1,
+            Some(Sight::Dropped) => self.dropped += 1,
+            Some(Sight::Failed(_)) | None => {}
+        }
+        for excuse in &comparison.excuses {
+            *self.excuses.entry(excuse).or_default() += 1;
+        }
+        if !comparison.agrees {
+            self.differences.push(describe() + &comparison.to_string());
+        }
+    }
+
+    pub fn saw_every_outcome(&self) -> bool {
+        self.answered * 3 > self.probes && self.refused > 0 && self.dropped > 0
+    }
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "{} probes ({} answered, {} refused, {} dropped), {} connections, {} differences, tolerated: {:?}",
+            self.probes,
+            self.answered,
+            self.refused,
+            self.dropped,
+            self.connections,
+            self.differences.len(),
+            self.excuses,
+        )?;
+        let mut shown = self.differences.iter().take(DIFFERENCES_SHOWN);
+        shown.try_for_each(|difference| write!(f, "\n{difference}"))
+    }
+}

@@ -1,0 +1,213 @@
+//! Two clusters that differ only in their proxy, and the seeded story that both are told.
+
+use std::sync::Mutex;
+
+use anyhow::{Context, Result, ensure};
+use lab::addresses::SERVICE_CIDRS;
+use lab::{Backend, Cluster, Cni, Config, Host, Launch, Proxy, Service, Spec, Target, in_parallel};
+
+use crate::compare::{Report, compare};
+use crate::random::{Dice, Draft, describe};
+use crate::sample::Sample;
+use crate::tolerated::Circumstances;
+
+const SERVICES: usize = 12;
+/// The first creates the Services, and each later one edits or replaces them all.
+const ROUNDS: usize = 3;
+const PROBES_PER_SERVICE: usize = 12;
+/// A probe of a drop only waits, so this is well above the number of cores.
+const PROBES_AT_ONCE: usize = 36;
+
+/// Where the lab takes externalIPs and load balancer addresses from.
+const EXTERNAL_CIDRS: [&str; 2] = ["198.18.0.0/16", "2001:db8::/64"];
+
+/// A deliberate error in what this proxy is given.
+#[derive(Clone, Copy)]
+pub enum Fault {
+    Flags(fn(&mut Launch)),
+    Service(fn(&mut Spec)),
+}
+
+pub struct Client {
+    pub host: Host,
+    /// The node that first sees its packets for a ClusterIP or a load balancer.
+    pub node: usize,
+}
+
+pub struct Side {
+    pub clients: Vec<Client>,
+    pub backends: Vec<Backend>,
+    pub cluster: Cluster,
+}
+
+impl Side {
+    /// Makes hosts in a fixed order, which gives them the same addresses on both sides.
+    fn start(cni: Cni) -> Result<Self> {
+        let mut config = Config::new(cni, Proxy::None);
+        config.zones = ["zone-a", "zone-a", "zone-b"].map(String::from).into();
+        let cluster = Cluster::start(config)?;
+        let (mut clients, mut backends) = (Vec::new(), Vec::new());
+        for (index, node) in cluster.nodes().iter().enumerate() {
+            let outsider = cluster.outsider(&format!("outsider-{index}"))?;
+            for cidrs in [SERVICE_CIDRS, EXTERNAL_CIDRS] {
+                for (cidr, gateway) in cidrs.into_iter().zip(node.ips().both()) {
+                    outsider.ip(&format!("route add {cidr} via {gateway}"))?;
+                }
+            }
+            let calling_backend = node.backend(&format!("a{index}"))?;
+            let hosts = [
+                node.pod("pod")?,
+                node.unhooked_pod("unhooked")?,
+                Host::clone(node),
+                Host::clone(&calling_backend),
+                outsider,
+            ];
+            clients.extend(hosts.map(|host| Client { host, node: index }));
+            backends.extend([
+                calling_backend,
+                node.backend(&format!("b{index}"))?,
+                node.host_network_backend(&format!("host{index}"))?,
+            ]);
+            // kube-proxy reads all of conntrack at each sync, and most of it is closed probes.
+            node.sysctl(&[("netfilter/nf_conntrack_tcp_timeout_time_wait", "1")])?;
+        }
+        Ok(Self {
+            clients,
+            backends,
+            cluster,
+        })
+    }
+
+    fn relaunch(&self, launches: &[Launch]) -> Result<()> {
+        for (node, launch) in self.cluster.nodes().iter().zip(launches) {
+            node.kill_proxy();
+            node.start_proxy(launch.clone())?;
+        }
+        Ok(())
+    }
+
+    /// Makes `services` what `specs` say, and waits for the proxies.
+    fn publish<'c>(&'c self, services: &mut Vec<Service<'c>>, specs: Vec<Spec>) -> Result<()> {
+        services.retain(|service| specs.iter().any(|spec| spec.name == service.name));
+        for spec in specs {
+            match services.iter_mut().find(|old| old.name == spec.name) {
+                Some(old) => old.change_nowait(|s| s.with(|s| *s = spec))?,
+                None => services.push(self.cluster.service_nowait("", |s| s.with(|s| *s = spec))?),
+            }
+        }
+        self.cluster
+            .settle()
+            .with_context(|| self.cluster.log_tails())
+    }
+}
+
+pub struct Twins {
+    ours: Side,
+    theirs: Side,
+}
+
+impl Twins {
+    pub fn start(cni: Cni) -> Result<Self> {
+        let mut sides = in_parallel([cni, cni], Side::start)?;
+        let (ours, theirs) = (sides.remove(0), sides.remove(0));
+        Ok(Self { ours, theirs })
+    }
+
+    pub fn cni(&self) -> Cni {
+        self.ours.cluster.config().cni
+    }
+
+    /// Plays the story of `seed` to its end, or to the first round with a difference.
+    pub fn play(&self, seed: u64, fault: Option<Fault>, report: &mut Report) -> Result<()> {
+        let mut dice = Dice::new(seed, &self.theirs);
+        self.start_proxies(&mut dice, fault)?;
+
+        let mut drafts: Vec<_> = (0..SERVICES).map(|_| dice.service()).collect();
+        let (mut our_services, mut their_services) = (Vec::new(), Vec::new());
+        for round in 0..ROUNDS {
+            if round > 0 {
+                drafts[round] = dice.service();
+                drafts.iter_mut().for_each(|draft| dice.edit(draft));
+            }
+            let specs =
+                |drafts: &[Draft]| drafts.iter().map(|d| d.spec.clone()).collect::<Vec<_>>();
+            let mut our_specs = specs(&drafts);
+            if let Some(Fault::Service(damage)) = fault {
+                our_specs.iter_mut().for_each(damage);
+            }
+            let sides = [
+                (&self.ours, &mut our_services, our_specs),
+                (&self.theirs, &mut their_services, specs(&drafts)),
+            ];
+            in_parallel(sides, |(side, services, specs)| {
+                side.publish(services, specs)
+            })?;
+
+            let mut probes = Vec::new();
+            for draft in &drafts {
+                probes.extend((0..PROBES_PER_SERVICE).map(|_| (dice.probe(draft), &draft.spec)));
+            }
+            self.probe(probes, &format!("seed {seed}, round {round}"), report)?;
+            if !report.differences.is_empty() {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    /// Each node gets flags of its own, so one story tries three configurations.
+    fn start_proxies(&self, dice: &mut Dice, fault: Option<Fault>) -> Result<()> {
+        let (mut ours, mut theirs) = (Vec::new(), Vec::new());
+        for _ in self.ours.cluster.nodes() {
+            let flags = dice.flags();
+            ours.push(Proxy::Ours(dice.socket_lb()).with_flags(&flags));
+            theirs.push(Proxy::Nftables.with_flags(&flags));
+        }
+        if let Some(Fault::Flags(damage)) = fault {
+            ours.iter_mut().for_each(damage);
+        }
+        self.ours.relaunch(&ours)?;
+        self.theirs.relaunch(&theirs)
+    }
+
+    fn probe(
+        &self,
+        probes: Vec<((usize, Target), &Spec)>,
+        when: &str,
+        report: &mut Report,
+    ) -> Result<()> {
+        let (queue, report) = (Mutex::new(probes.into_iter()), Mutex::new(report));
+        let next = || queue.lock().ok()?.next();
+        let work = |_| {
+            while let Some(((index, target), service)) = next() {
+                let [ours, theirs] = [&self.ours, &self.theirs].map(|side| &side.clients[index]);
+                ensure!(
+                    ours.host.ips() == theirs.host.ips(),
+                    "the twins' addresses differ"
+                );
+                let launch = &self.ours.cluster.node(ours.node).launch();
+                let circumstances = Circumstances {
+                    client: &ours.host,
+                    target,
+                    service,
+                    launch,
+                };
+                let samples = [ours, theirs].map(|client| Sample::new(&client.host, target));
+                let comparison = compare(samples, &circumstances)?;
+                report
+                    .lock()
+                    .expect("no prober panics")
+                    .add(&comparison, || {
+                        let (client, proxy, flags) =
+                            (&ours.host, launch.proxy.name(), &launch.flags);
+                        format!(
+                            "{when}: {client} to {target}, {proxy} {flags:?}\n{}",
+                            describe(service)
+                        )
+                    });
+            }
+            Ok(())
+        };
+        in_parallel(0..PROBES_AT_ONCE, work).map(drop)
+    }
+}

@@ -1,0 +1,292 @@
+//! Flows that want the same tuple, and more flows than there is room for.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use lab::suite::Scenario;
+use lab::{Backend, Cluster, Connection, Host, Kind, Outcome, Protocol, Target, Targets};
+use lab::{PATIENCE, SILENCE, scenario, tcp};
+
+use crate::tools::stream::{Cargo, Server};
+use crate::tools::{Rules, along, connect_from, drops, every_way, from_inside, from_outside};
+use crate::tools::{in_both_families, is_tcp, ours_routed, outsider, relaunch, routed};
+
+pub fn scenarios() -> Vec<Scenario> {
+    vec![
+        scenario!(one_port_to_two_services_and_their_backend),
+        scenario!(one_port_to_a_backend_and_then_its_services),
+        scenario!(a_port_is_reused_for_the_backend_after_its_service),
+        scenario!(a_mount_reconnects_from_its_old_port_to_a_moved_server),
+        scenario!(the_node_dials_from_a_port_that_is_masquerading).when(routed),
+        scenario!(three_allocators_share_a_few_ports)
+            .when(ours_routed)
+            .alone(),
+        scenario!(idle_connections_survive_ten_tablefuls_of_short_ones)
+            .when(ours_routed)
+            .alone(),
+        scenario!(a_full_table_drops_new_flows_and_keeps_old_ones)
+            .when(ours_routed)
+            .alone(),
+    ]
+}
+
+/// Each flow gets its own answers, and the backend can tell them all apart.
+fn are_distinct(flows: &mut [Connection], backend: &Backend) -> Result<()> {
+    let mut seen = Vec::new();
+    for (size, flow) in flows.iter_mut().enumerate() {
+        let target = flow.target();
+        let answer = flow.echo(size, PATIENCE).answer();
+        let answer = answer.with_context(|| format!("flow {size}, to {target}"))?;
+        ensure!(
+            answer.backend == backend.name(),
+            "{target} led to {}",
+            answer.backend
+        );
+        let source = (target.protocol, answer.source);
+        ensure!(!seen.contains(&source), "two flows were seen as {source:?}");
+        seen.push(source);
+    }
+    Ok(())
+}
+
+fn one_port_to_two_services_and_their_backend(c: &Cluster) -> Result<()> {
+    one_port_for_all(c, |services, direct| services + direct)
+}
+
+fn one_port_to_a_backend_and_then_its_services(c: &Cluster) -> Result<()> {
+    one_port_for_all(c, |services, direct| direct + services)
+}
+
+fn one_port_for_all(c: &Cluster, order: fn(Targets, Targets) -> Targets) -> Result<()> {
+    let (pod, sandbox) = (c.node(0).pod("client")?, c.node(0).unhooked_pod("sandbox")?);
+    for backend in [c.node(1).backend("far")?, c.node(0).backend("near")?] {
+        let first = c.service("first", |s| s.kind(Kind::LoadBalancer).backends([&backend]))?;
+        let second = c.service("second", |s| {
+            s.kind(Kind::LoadBalancer).backends([&backend])
+        })?;
+        for client in [&pod, &sandbox, c.node(0)] {
+            let port = c.node(0).free_port();
+            let mut flows = Vec::new();
+            for target in order(
+                from_inside(c, &first) + from_inside(c, &second),
+                backend.direct(),
+            ) {
+                flows.push(connect_from(client, port, target)?);
+                are_distinct(&mut flows, &backend)
+                    .with_context(|| format!("{client} to {}", backend.name()))?;
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Ends a connection with a reset, which frees its port at once.
+fn abort(flow: Connection) -> Result<()> {
+    Ok(flow.socket().set_linger(Some(Duration::ZERO))?)
+}
+
+fn a_port_is_reused_for_the_backend_after_its_service(c: &Cluster) -> Result<()> {
+    let a = c.node(1).backend("a")?;
+    let web = c.service("web", |s| s.kind(Kind::LoadBalancer).backends([&a]))?;
+    for client in [&c.node(0).pod("client")?, c.node(0)] {
+        let port = c.node(0).free_port();
+        for target in web.cluster_ip(80) + a.direct() + from_inside(c, &web) + a.direct() {
+            let mut flow = connect_from(client, port, target)?;
+            flow.reaches(&a)?;
+            abort(flow)?;
+        }
+    }
+    Ok(())
+}
+
+/// Does what the kernel's NFS client does: it keeps one reserved port, and dials the address that
+/// its socket had. The kernel's own client needs a server, which the lab has not.
+fn a_mount_reconnects_from_its_old_port_to_a_moved_server(c: &Cluster) -> Result<()> {
+    const RESERVED_PORT: u16 = 700;
+    let (old, new) = (c.node(1).backend("old")?, c.node(2).backend("new")?);
+    let mut nfs = c.service("nfs", |s| s.ports([tcp(2049)]).backends([&old]))?;
+    let mount = |target| connect_from(c.node(0), RESERVED_PORT, target);
+    let mut mounts = nfs
+        .cluster_ip(2049)
+        .into_iter()
+        .map(mount)
+        .collect::<Result<Vec<_>>>()?;
+    are_distinct(&mut mounts, &old)?;
+
+    nfs.change(|s| s.backends([&new]))?;
+    for stale in mounts {
+        let address = stale.socket().peer_addr()?.as_socket().context("no peer")?;
+        abort(stale)?;
+        mount(Target {
+            protocol: Protocol::Tcp,
+            address,
+        })?
+        .reaches(&new)?;
+    }
+    Ok(())
+}
+
+fn direct_like(backend: &Backend, like: Target) -> Target {
+    backend
+        .direct()
+        .filter(|target| (target.protocol, target.family()) == (like.protocol, like.family()))[0]
+}
+
+fn the_node_dials_from_a_port_that_is_masquerading(c: &Cluster) -> Result<()> {
+    for backend in [
+        c.node(1).backend("pod")?,
+        c.node(1).host_network_backend("daemon")?,
+    ] {
+        let web = c.service("web", |s| s.kind(Kind::LoadBalancer).backends([&backend]))?;
+        let outsider = outsider(c, &web)?;
+        for target in from_outside(c, &web) {
+            let mut visitor = outsider.connect(target)?;
+            let taken = visitor.ask(PATIENCE).answer()?.source.port();
+            let own = match connect_from(c.node(0), taken, direct_like(&backend, target)) {
+                // Another scenario's socket has that port.
+                Err(error) if is_in_use(&error) => continue,
+                own => own?,
+            };
+            are_distinct(&mut [own, visitor], &backend)?;
+        }
+    }
+    Ok(())
+}
+
+fn is_in_use(error: &anyhow::Error) -> bool {
+    let kind = error.downcast_ref().map(std::io::Error::kind);
+    kind == Some(std::io::ErrorKind::AddrInUse)
+}
+
+/// The proxy, the CNI's masquerade and the node's sockets all take from 24 ports of one address.
+fn three_allocators_share_a_few_ports(c: &Cluster) -> Result<()> {
+    const FIRST: u16 = 61000;
+    const LAST: u16 = 61023;
+    relaunch(c, &[&format!("--snat-port-range={FIRST}-{LAST}")])?;
+    let (a, pod) = (c.node(1).backend("a")?, c.node(0).pod("masqueraded")?);
+    let web = c.service("web", |s| s.kind(Kind::LoadBalancer).backends([&a]))?;
+    let outsider = outsider(c, &web)?;
+    let rules = in_both_families([pod.ips()], |ip, [pod]| {
+        format!(
+            "{ip} saddr {pod} meta l4proto {{ tcp, udp }} masquerade to :{FIRST}-{LAST} fully-random"
+        )
+    });
+    let chain = format!("chain out {{ type nat hook postrouting priority srcnat\n{rules} }}");
+    let _cni = Rules::add(c.node(0), "few_ports", &chain)?;
+
+    for target in web.node_port(c.node(0), 80) {
+        let (direct, mut flows) = (direct_like(&a, target), Vec::new());
+        for port in FIRST..FIRST + 4 {
+            let clients: [&dyn Fn() -> Result<Connection>; 3] = [
+                &|| connect_from(c.node(0), port, direct),
+                &|| pod.connect(direct),
+                &|| outsider.connect(target),
+            ];
+            for connect in clients {
+                flows.push(connect()?);
+                are_distinct(&mut flows, &a)?;
+            }
+        }
+        let exhausted = drops(c, "ports_exhausted")?;
+        fill(&outsider, target, &mut flows, usize::from(LAST - FIRST) + 2)?;
+        ensure!(
+            drops(c, "ports_exhausted")? > exhausted,
+            "{target}: the drop was not counted"
+        );
+        are_distinct(&mut flows, &a).context("once the ports had run out")?;
+    }
+    Ok(())
+}
+
+/// Adds flows until one gets no answer, which must happen before there are `limit`.
+fn fill(client: &Host, target: Target, flows: &mut Vec<Connection>, limit: usize) -> Result<()> {
+    // Long enough for a SYN to be sent again.
+    let timeout = SILENCE * 5;
+    while flows.len() < limit {
+        let outcome = match Connection::open(client.socket(target)?, target, timeout) {
+            Ok(mut flow) => match flow.ask(timeout) {
+                Outcome::Answered(_) => {
+                    flows.push(flow);
+                    continue;
+                }
+                outcome => outcome,
+            },
+            Err(error) => Err(error).into(),
+        };
+        ensure!(
+            outcome == Outcome::Silence,
+            "flow {} to {target}: {outcome}",
+            flows.len()
+        );
+        return Ok(());
+    }
+    anyhow::bail!("there was room for {limit} flows to {target}")
+}
+
+const SMALL_TABLE: usize = 1024;
+
+fn idle_connections_survive_ten_tablefuls_of_short_ones(c: &Cluster) -> Result<()> {
+    relaunch(
+        c,
+        &[&format!("--max-flows={SMALL_TABLE}"), "--socket-lb=off"],
+    )?;
+    let (server, a) = (
+        Server::listen(c.node(1).pod("server")?, 8080)?,
+        c.node(1).backend("a")?,
+    );
+    let endpoint = server.endpoint()?;
+    let database = c.service("database", |s| {
+        s.kind(Kind::LoadBalancer).endpoints([endpoint])
+    })?;
+    let web = c.service("web", |s| s.kind(Kind::LoadBalancer).backends([&a]))?;
+    let ways = every_way(c, &database)?;
+    let idle = ways.iter().filter(is_tcp).cycle().take(100);
+    let idle = idle
+        .map(|(client, target)| server.connect(client, *target))
+        .collect::<Result<Vec<_>>>()?;
+
+    let ways = every_way(c, &web)?;
+    let each = 10 * SMALL_TABLE / ways.iter().filter(is_tcp).count();
+    along(ways.iter().filter(is_tcp), |client, target| {
+        client.enter(|| {
+            (0..each).try_for_each(|_| client.probe_here(target, PATIENCE)?.answer().map(drop))
+        })
+    })?;
+
+    let word = Cargo::of(4);
+    for pair in idle.chunks(2) {
+        pair[0]
+            .upload(&word)
+            .and_then(|()| pair[0].download(&word))?;
+        pair[1]
+            .download(&word)
+            .and_then(|()| pair[1].upload(&word))?;
+    }
+    Ok(())
+}
+
+fn a_full_table_drops_new_flows_and_keeps_old_ones(c: &Cluster) -> Result<()> {
+    relaunch(c, &[&format!("--max-flows={SMALL_TABLE}")])?;
+    let a = c.node(1).backend("a")?;
+    let web = c.service("web", |s| s.kind(Kind::LoadBalancer).backends([&a]))?;
+    let (outsider, target) = (outsider(c, &web)?, web.balancer(80).tcp()[0]);
+
+    let (mut flows, before) = (Vec::new(), drops(c, "flow_table_full")?);
+    fill(&outsider, target, &mut flows, SMALL_TABLE + 1)?;
+    ensure!(
+        flows.len() > SMALL_TABLE / 2,
+        "it was full at {}",
+        flows.len()
+    );
+    ensure!(
+        drops(c, "flow_table_full")? > before,
+        "the drop was not counted"
+    );
+    are_distinct(&mut flows, &a)?;
+    c.node(0)
+        .pod_nowait("bystander")?
+        .reaches(a.direct().tcp(), [&a])?;
+
+    drop(flows);
+    outsider.reaches(target, [&a]).map(drop)
+}
