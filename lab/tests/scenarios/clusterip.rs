@@ -25,6 +25,11 @@ pub fn scenarios() -> Vec<Scenario> {
         scenario!(a_single_stack_service_has_nothing_in_the_other_family),
         scenario!(an_undefined_port_is_refused)
             .when(|config| config.launch.proxy != Proxy::Iptables),
+        scenario!(an_unallocated_address_is_dropped_and_another_proxys_is_not)
+            .when(|config| {
+                config.source == Source::Kubernetes && config.launch.proxy != Proxy::Iptables
+            })
+            .ours_only("kube-proxy drops the addresses of other proxies' Services too"),
         scenario!(an_sctp_port_leaves_the_other_ports_working),
         scenario!(an_address_from_a_new_service_cidr),
         scenario!(the_proxy_answers_on_its_own_ports),
@@ -186,6 +191,27 @@ fn an_undefined_port_is_refused(c: &Cluster) -> Result<()> {
 
     client.is_refused(Targets::new(web.cluster_ips.both(), 81))?;
     client.is_refused(Targets::new(web.cluster_ips.both(), 80).udp())
+}
+
+fn an_unallocated_address_is_dropped_and_another_proxys_is_not(c: &Cluster) -> Result<()> {
+    const LABEL: &str = "service.kubernetes.io/service-proxy-name";
+    let (client, other) = (c.node(0).pod("client")?, c.node(0).backend("other")?);
+    let web = c.service("web", |s| {
+        s.labels.insert(LABEL.into(), "another".into());
+        s
+    })?;
+    // The other proxy is a pod that owns the addresses.
+    let ips = web.cluster_ips;
+    other.ip(&format!(
+        "address add {} dev eth0\naddress add {} dev eth0",
+        ips.v4, ips.v6
+    ))?;
+    c.node(0).route(ips.both(), &other)?;
+    let targets = || Targets::new(ips.both(), 81);
+    client.is_refused(targets())?;
+
+    web.delete()?;
+    client.is_dropped(targets())
 }
 
 fn an_sctp_port_leaves_the_other_ports_working(c: &Cluster) -> Result<()> {

@@ -3,6 +3,7 @@
 mod host;
 mod kernel;
 mod probe;
+mod ranges;
 mod services;
 
 use std::sync::Arc;
@@ -65,6 +66,7 @@ pub async fn run(config: Config) -> Result<()> {
         health,
         has_synced: false,
         node_is_stale: true,
+        ranges_are_stale: true,
         is_proven: false,
         last_error: None,
     };
@@ -146,6 +148,7 @@ struct Agent {
     has_synced: bool,
     /// The node's addresses or its Node object have changed since they were written.
     node_is_stale: bool,
+    ranges_are_stale: bool,
     /// A connection has gone through the datapath.
     is_proven: bool,
     last_error: Option<String>,
@@ -163,8 +166,7 @@ impl Agent {
 
     fn on_tick(&mut self) -> Result<()> {
         let proof = self.prove();
-        self.sync()?;
-        self.kernel.check()?;
+        self.sync().and(self.kernel.check())?;
         proof.inspect(|()| self.last_error = None)
     }
 
@@ -179,6 +181,16 @@ impl Agent {
 
     /// Writes whatever has changed. Nothing is written from a partial view.
     fn sync(&mut self) -> Result<()> {
+        self.sync_services()?;
+        self.ranges_are_stale |= self.model.take_ranges_changed();
+        if self.has_synced && self.ranges_are_stale {
+            ranges::write(&self.model, &mut self.kernel)?;
+            self.ranges_are_stale = false;
+        }
+        Ok(())
+    }
+
+    fn sync_services(&mut self) -> Result<()> {
         self.node_is_stale |= self.model.take_node_changed();
         if !self.model.is_synced()
             || (self.has_synced
@@ -205,13 +217,7 @@ impl Agent {
                 .write_changed(&mut self.model, &mut self.kernel, !self.has_synced);
         self.kernel.tell_flows()?;
         written?;
-        if self.node_is_stale {
-            // After the Services, whose addresses would be dropped until then.
-            self.kernel
-                .writer
-                .write_service_ranges(std::iter::empty(), std::iter::empty())?;
-            self.node_is_stale = false;
-        }
+        self.node_is_stale = false;
 
         self.health.updated();
         self.metrics.sync.finished(

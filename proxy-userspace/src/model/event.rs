@@ -1,11 +1,11 @@
 //! What a source tells the model.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::time::SystemTime;
 
 use ipnet::IpNet;
 
-use super::{Name, Node, ObjectKey, Service, ServiceKey, Slice};
+use super::{Name, Node, ObjectKey, PerFamily, Service, ServiceKey, Slice};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Resource {
@@ -47,6 +47,8 @@ pub enum Event {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Object {
     Service(ServiceKey, Box<Service>),
+    /// A Service that is labelled for another proxy, and its ClusterIPs.
+    ForeignService(ServiceKey, PerFamily<Option<IpAddr>>),
     Slice {
         service: ServiceKey,
         slice: Slice,
@@ -69,7 +71,7 @@ pub enum ObjectId {
 impl Object {
     pub fn id(&self) -> ObjectId {
         match self {
-            Self::Service(key, _) => ObjectId::Service(key.clone()),
+            Self::Service(key, _) | Self::ForeignService(key, _) => ObjectId::Service(key.clone()),
             Self::Slice { service, slice, .. } => ObjectId::Slice(service.sibling(&slice.name)),
             Self::Node(_) => ObjectId::Node,
             Self::ServiceCidr(name, _) => ObjectId::ServiceCidr(name.clone()),

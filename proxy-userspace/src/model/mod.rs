@@ -13,6 +13,7 @@ mod tests;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::mem;
+use std::net::IpAddr;
 use std::time::SystemTime;
 
 use ipnet::IpNet;
@@ -32,10 +33,13 @@ pub struct Model {
     /// The Service that each slice names. A label edit can move a slice to another.
     slice_owners: HashMap<ObjectKey, Name>,
     service_cidrs: BTreeMap<Name, Vec<IpNet>>,
+    /// The ClusterIPs of other proxies' Services. No key here has a Service in `entries`.
+    foreign: HashMap<ServiceKey, PerFamily<Option<IpAddr>>>,
     listed: HashSet<Resource>,
     lists: HashMap<Resource, List>,
     dirty: BTreeSet<ServiceKey>,
     node_changed: bool,
+    ranges_changed: bool,
     changes: Changes,
 }
 
@@ -78,10 +82,12 @@ impl Model {
             entries: HashMap::new(),
             slice_owners: HashMap::new(),
             service_cidrs: BTreeMap::new(),
+            foreign: HashMap::new(),
             listed: HashSet::new(),
             lists: HashMap::new(),
             dirty: BTreeSet::new(),
             node_changed: false,
+            ranges_changed: false,
             changes: Changes::default(),
         }
     }
@@ -144,9 +150,14 @@ impl Model {
         !self.dirty.is_empty()
     }
 
-    /// Whether our Node or the ServiceCIDRs have changed since the last call.
+    /// Whether our Node has changed since the last call.
     pub fn take_node_changed(&mut self) -> bool {
         mem::take(&mut self.node_changed)
+    }
+
+    /// Whether the ServiceCIDRs or the foreign ClusterIPs have changed since the last call.
+    pub fn take_ranges_changed(&mut self) -> bool {
+        mem::take(&mut self.ranges_changed)
     }
 
     pub fn take_changes(&mut self) -> Changes {
@@ -177,6 +188,15 @@ impl Model {
 
     pub fn service_cidrs(&self) -> impl Iterator<Item = IpNet> {
         self.service_cidrs.values().flatten().copied()
+    }
+
+    /// The ClusterIPs of the Services that are labelled for another proxy.
+    pub fn foreign_ips(&self) -> impl Iterator<Item = IpAddr> {
+        self.foreign.values().flat_map(|ips| ips.ips())
+    }
+
+    pub fn is_foreign(&self, key: &ServiceKey) -> bool {
+        self.foreign.contains_key(key)
     }
 
     /// Replaces the set of dead nodes.
@@ -216,6 +236,7 @@ impl Model {
             Object::Service(key, service) => {
                 self.get(key).is_some_and(|(held, _)| *held == **service)
             }
+            Object::ForeignService(key, ips) => self.foreign.get(key) == Some(ips),
             Object::Slice { service, slice, .. } => self
                 .entries
                 .get(service)
@@ -227,7 +248,12 @@ impl Model {
 
     fn ids(&self, resource: Resource) -> HashSet<ObjectId> {
         match resource {
-            Resource::Services => self.keys().cloned().map(ObjectId::Service).collect(),
+            Resource::Services => self
+                .keys()
+                .chain(self.foreign.keys())
+                .cloned()
+                .map(ObjectId::Service)
+                .collect(),
             Resource::Slices => self
                 .slice_owners
                 .keys()
@@ -247,9 +273,15 @@ impl Model {
     fn put(&mut self, object: Object) {
         match object {
             Object::Service(key, service) => {
+                self.ranges_changed |= self.foreign.remove(&key).is_some();
                 self.entries.entry(key.clone()).or_default().service = Some(service);
                 self.dirty.insert(key);
                 self.changes.services += 1;
+            }
+            Object::ForeignService(key, ips) => {
+                self.delete(ObjectId::Service(key.clone()));
+                self.foreign.insert(key, ips);
+                self.ranges_changed = true;
             }
             Object::Slice {
                 service,
@@ -265,7 +297,7 @@ impl Model {
             Object::Node(node) => self.put_node(*node),
             Object::ServiceCidr(name, cidrs) => {
                 self.service_cidrs.insert(name, cidrs);
-                self.node_changed = true;
+                self.ranges_changed = true;
             }
         }
     }
@@ -319,6 +351,7 @@ impl Model {
     fn delete(&mut self, id: ObjectId) {
         match id {
             ObjectId::Service(key) => {
+                self.ranges_changed |= self.foreign.remove(&key).is_some();
                 if self
                     .entries
                     .get_mut(&key)
@@ -339,7 +372,7 @@ impl Model {
             // The facts stay: the machine is where it was, and its pods may still be running.
             ObjectId::Node => self.node_changed |= self.node.take().is_some(),
             ObjectId::ServiceCidr(name) => {
-                self.node_changed |= self.service_cidrs.remove(&name).is_some()
+                self.ranges_changed |= self.service_cidrs.remove(&name).is_some()
             }
         }
     }

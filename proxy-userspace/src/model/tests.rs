@@ -62,6 +62,33 @@ fn web_and_db() -> [Object; 4] {
 }
 
 #[test]
+fn a_service_passes_to_another_proxy_and_back() {
+    let foreign = Object::ForeignService(key("web"), PerFamily::first_of(list("10.96.0.1")));
+    let mut model = synced(&web_and_db());
+    let mut after = |change: &dyn Fn(&mut Model)| {
+        change(&mut model);
+        let is_ours = model.get(&key("web")).is_some();
+        let flags = (
+            model.take_dirty().contains(&key("web")),
+            model.take_ranges_changed(),
+        );
+        (is_ours, model.foreign_ips().count(), flags)
+    };
+    let hand_over = |model: &mut Model| model.apply(Event::Put(foreign.clone()));
+    assert_eq!(after(&hand_over), (false, 1, (true, true)));
+    assert_eq!(after(&hand_over), (false, 1, (false, false)));
+    assert_eq!(
+        after(&|model| relist(model, &web_and_db())),
+        (true, 0, (true, true))
+    );
+    assert_eq!(
+        after(&|model| relist(model, [&foreign])),
+        (false, 1, (true, true))
+    );
+    assert_eq!(after(&|model| relist(model, [])), (false, 0, (false, true)));
+}
+
+#[test]
 fn it_is_synced_once_every_list_has_finished() {
     let mut model = Model::new(NodeFacts::new("here"));
     for resource in Resource::ALL {

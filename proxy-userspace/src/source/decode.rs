@@ -78,12 +78,19 @@ fn service(
         .map(|ip| &*ip.0)
         .filter(|ip| !ip.is_empty());
     let headless = cluster_ips.clone().any(|ip| ip == "None");
-    if headless || metadata.labels.other_proxy || spec.r#type == Some(ServiceType::ExternalName) {
+    if headless || spec.r#type == Some(ServiceType::ExternalName) {
         return decoded;
     }
     let cluster_ips = parse_all("clusterIP", cluster_ips, parse_ip, &mut decoded.flaws);
     if cluster_ips.is_empty() {
         decoded.hint = Some("it has no spec.clusterIP");
+        return decoded;
+    }
+    if metadata.labels.other_proxy {
+        decoded.event = Event::Put(Object::ForeignService(
+            key,
+            PerFamily::first_of(cluster_ips),
+        ));
         return decoded;
     }
 
@@ -365,7 +372,6 @@ mod tests {
             "{metadata: {name: a}, spec: {}}",
             "{metadata: {name: a}, spec: {clusterIP: None}}",
             "{metadata: {name: a}, spec: {clusterIP: 10.96.0.1, type: ExternalName}}",
-            "{metadata: {name: a, labels: {service.kubernetes.io/service-proxy-name: ''}}, spec: {clusterIP: 10.96.0.1}}",
         ] {
             assert_eq!(object(Resource::Services, yaml), None, "{yaml}");
         }
@@ -382,6 +388,18 @@ mod tests {
             );
             assert_eq!(object(Resource::Slices, &yaml), None, "{yaml}");
         }
+    }
+
+    #[test]
+    fn another_proxys_service_is_only_its_addresses() {
+        let yaml = "
+metadata: {name: a, labels: {service.kubernetes.io/service-proxy-name: ''}}
+spec: {clusterIPs: [10.96.0.1, 'fd00::1'], ports: [{port: 80}]}";
+        let ips = PerFamily::first_of(list("10.96.0.1 fd00::1"));
+        assert_eq!(
+            object(Resource::Services, yaml),
+            Some(Object::ForeignService(ObjectKey::new("default", "a"), ips))
+        );
     }
 
     #[test]

@@ -46,7 +46,8 @@ impl Selection {
         let (group, labels, fields) = match resource {
             Resource::Services => (
                 "api/v1",
-                Some("!service.kubernetes.io/service-proxy-name"),
+                // Other proxies' Services too: their addresses must not be taken for unallocated.
+                None,
                 Some("spec.clusterIP!=None".into()),
             ),
             Resource::Slices => (

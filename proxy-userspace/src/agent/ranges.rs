@@ -1,0 +1,33 @@
+//! Dropping traffic to the addresses of a ServiceCIDR that no Service has.
+
+use anyhow::{Context, Result, anyhow};
+
+use super::kernel::Kernel;
+use crate::model::{Model, ServiceKey};
+use crate::plan::ServicePlan;
+use crate::writer::ServiceRows;
+
+/// Call it after the Services are written, whose addresses would be dropped until then.
+pub fn write(model: &Model, kernel: &mut Kernel) -> Result<()> {
+    let spared = ServicePlan {
+        cluster_ips: model.foreign_ips().collect(),
+        ..ServicePlan::default()
+    };
+    let rows = ServiceRows::new(&ServiceKey::new("", ""), &spared, None);
+    let written = if kernel.make_room(&rows).is_none() {
+        kernel
+            .writer
+            .write_service_ranges(model.service_cidrs(), model.foreign_ips())
+            .context("can't write the Service ranges")
+    } else {
+        Err(anyhow!(
+            "the table `cluster_ips` has no room for other proxies' Services, so unallocated Service addresses are not dropped"
+        ))
+    };
+    // Dropping nothing is better than dropping another proxy's traffic.
+    written.inspect_err(|_| {
+        let _ = kernel
+            .writer
+            .write_service_ranges(std::iter::empty(), std::iter::empty());
+    })
+}
