@@ -49,8 +49,13 @@ pub fn adopt(skb: Skb) -> bool {
 subprogram! {
     fn adopt_flow(draft: &mut Flow) -> bool {
         let now = sys::now();
-        if index::find(&draft.request(Form::Dialled), Side::Dialled, now).is_some() {
-            return true;
+        if let Some(hit) = index::find(&draft.request(Form::Dialled), Side::Dialled, now) {
+            if !hit.flow.is_closed() || draft.opened.since(hit.flow.opened) == 0 {
+                catch_up(hit.flow, draft);
+                return true;
+            }
+            // Its client has since dialled again from the same port.
+            hit.release();
         }
         let Some(slot) = slots::admit_flow(draft, now) else { return false };
         let Some(flow) = FLOWS.slot(slot) else { return false };
@@ -61,5 +66,14 @@ subprogram! {
         }
         slots::unlock(flow);
         linked
+    }
+}
+
+/// The old programs go on serving after a flow is first adopted. A handshake
+/// that only they saw would leave it unanswered here, and soon ended.
+#[inline(always)]
+fn catch_up(flow: &mut Flow, old: &Flow) {
+    if flow.opened == old.opened && old.tcp.state() > flow.tcp.state() {
+        (flow.tcp, flow.tenure) = (old.tcp, old.tenure);
     }
 }
