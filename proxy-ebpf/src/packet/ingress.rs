@@ -47,7 +47,12 @@ subprogram! {
         {
             return Step::Done(reply(skb, work, hit));
         }
-        if work.packet.may_open() { Step::Begin { clashes: open::clashes(holder) } } else { Step::NEXT }
+        if work.packet.may_open() {
+            return Step::Begin { clashes: open::clashes(holder) };
+        }
+        // With no flow, the first fragment of this datagram was turned away.
+        let is_orphan = work.packet.shape == Shape::LaterFragment && work.packet.tuple.protocol == UDP;
+        if is_orphan && select::judge_stray(&work.packet.ip.destination).is_some() { Step::DROP } else { Step::NEXT }
     }
 }
 
