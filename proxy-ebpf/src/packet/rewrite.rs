@@ -101,6 +101,7 @@ subprogram! {
             && let Some(old) = skb.load::<u16>(field.offset).filter(|old| *old != 0 || !field.is_optional)
         {
             let new = addresses.without(old_ports).with(new_ports).applied_to(old);
+            let new = if new == 0 && field.is_optional { u16::MAX } else { new };
             skb.store(field.offset, &new)?;
             covered = covered.without(old.into()).with(new.into());
         }
