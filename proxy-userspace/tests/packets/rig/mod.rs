@@ -1,0 +1,58 @@
+//! One node, which the tests take in turns.
+//!
+//! ```text
+//! pods 244 ── pod (tap) ──┐        ┌── uplink (tap) ── LAN 1, backends 245 and 246
+//!                         ├─ node ─┘
+//! far  2 ─ tunnel (tun) ──┘
+//! ```
+//!
+//! Subnet `n` is `10.n.0.0/24` and `fd00:n::/64`.
+
+mod connection;
+mod namespace;
+mod net;
+mod node;
+mod service;
+mod tap;
+mod wire;
+
+use std::sync::{LazyLock, Mutex, PoisonError};
+
+pub use connection::Connection;
+pub use namespace::{NARROW_MTU, private_pins};
+pub use net::{Net, Port};
+pub use node::{FLOWS, Node, SNAT_PORTS, Verdict, options};
+pub use service::Service;
+pub use tap::Offload;
+pub use wire::{
+    ACK, FIN, Kind, Packet, RST, SYN, fragment_header, framed, icmp, ip_packet, new_id,
+};
+
+/// Runs `test` once for each family, on a node with no Service and no flow.
+pub fn each_family(test: impl Fn(&mut Node, Net)) {
+    each_case([()], |node, net, ()| test(node, net));
+}
+
+/// The same, for each of `cases`.
+pub fn each_case<C: Clone + std::fmt::Debug>(
+    cases: impl IntoIterator<Item = C>,
+    test: impl Fn(&mut Node, Net, C),
+) {
+    for case in cases {
+        for net in [Net::V4, Net::V6] {
+            println!("{net:?}, {case:?}");
+            with_node(|node| test(node, net, case.clone()));
+        }
+    }
+}
+
+/// Runs `test` once, and then checks that its flows leave nothing behind.
+pub fn with_node(test: impl FnOnce(&mut Node)) {
+    // Loading the programs takes longer than all but a few tests.
+    static NODE: LazyLock<Mutex<Node>> = LazyLock::new(|| Node::start().into());
+    let mut node = NODE.lock().unwrap_or_else(PoisonError::into_inner);
+    node.namespace.join();
+    node.reset();
+    test(&mut node);
+    node.assert_drains();
+}

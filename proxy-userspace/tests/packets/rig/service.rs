@@ -1,0 +1,91 @@
+//! A Service with a ClusterIP and a NodePort, for both TCP and UDP.
+
+use std::net::SocketAddr;
+
+use ipnet::IpNet;
+use proxy_userspace::model::{Name, ServiceKey};
+use proxy_userspace::plan::{
+    Backend, Family, Frontend, FrontendKind, Policy, PortPlan, Protocol, Scheduler, ServicePlan,
+};
+use proxy_userspace::writer::ServiceRows;
+
+use super::{Net, Port};
+
+#[derive(Clone)]
+pub struct Service {
+    pub net: Net,
+    pub cluster_ip: SocketAddr,
+    pub backends: Vec<SocketAddr>,
+    /// Of the NodePort.
+    pub policy: Policy,
+    /// Of the NodePort.
+    pub source_ranges: Option<Vec<IpNet>>,
+    pub scheduler: Scheduler,
+    pub affinity_seconds: Option<u32>,
+}
+
+impl Service {
+    pub fn new(net: Net, backends: impl IntoIterator<Item = SocketAddr>) -> Self {
+        Self {
+            net,
+            cluster_ip: net.cluster_ip(),
+            backends: backends.into_iter().collect(),
+            policy: Policy::Cluster,
+            source_ranges: None,
+            scheduler: Scheduler::Random,
+            affinity_seconds: None,
+        }
+    }
+
+    /// With the backends from 1 to `count`.
+    pub fn of(net: Net, count: u8) -> Self {
+        Self::new(net, (1..=count).map(|number| net.backend(number)))
+    }
+
+    pub(super) fn rows(&self) -> (ServiceKey, ServiceRows) {
+        let key = ServiceKey::new("default", &self.cluster_ip.ip().to_string());
+        let plan = ServicePlan {
+            cluster_ips: vec![self.cluster_ip.ip()],
+            ports: vec![self.port(Protocol::Tcp), self.port(Protocol::Udp)],
+            ..ServicePlan::default()
+        };
+        let rows = ServiceRows::new(&key, &plan, None);
+        (key, rows)
+    }
+
+    fn port(&self, protocol: Protocol) -> PortPlan {
+        let backend = |address: &SocketAddr| {
+            let local = Port::towards(*address) == Port::Pod;
+            Backend {
+                address: *address,
+                node: None,
+                local,
+                in_cluster_set: true,
+                in_local_set: local,
+                serving: true,
+            }
+        };
+        let cluster_ip = Frontend {
+            kind: FrontendKind::ClusterIp,
+            address: self.cluster_ip,
+            policy: Policy::Cluster,
+            source_ranges: None,
+        };
+        let node_port = Frontend {
+            kind: FrontendKind::NodePort,
+            address: self.net.any(30_000 + self.cluster_ip.port()),
+            policy: self.policy,
+            source_ranges: self.source_ranges.clone(),
+        };
+        PortPlan {
+            name: Name::new(""),
+            protocol,
+            family: self.net.pick(Family::V4, Family::V6),
+            frontends: vec![cluster_ip, node_port],
+            backends: self.backends.iter().map(backend).collect(),
+            has_endpoints: !self.backends.is_empty(),
+            affinity_seconds: self.affinity_seconds,
+            scheduler: self.scheduler,
+        }
+    }
+}

@@ -1,0 +1,112 @@
+//! The far end of a tap or tun device.
+
+use std::fs::File;
+use std::io::{Read, Write};
+use std::os::fd::{AsFd, AsRawFd};
+use std::os::unix::fs::OpenOptionsExt;
+
+use nix::poll::{PollFd, PollFlags, poll};
+
+use super::Port;
+use super::wire::{ETHERNET_LEN, framed};
+
+const VIRTIO_HEADER_LEN: usize = 10;
+const PATIENCE_MILLIS: u16 = 3000;
+
+/// Work that a sender has left for a device to do.
+#[derive(Clone, Copy, Debug)]
+pub struct Offload {
+    /// Where the transport header is in the IP packet.
+    pub transport: usize,
+    /// Where the checksum is in that header.
+    pub field: usize,
+    /// If not zero, the TCP payload is to be cut into pieces of this size.
+    pub segment_size: usize,
+}
+
+pub struct Tap {
+    file: File,
+    link_len: usize,
+    pub index: u32,
+}
+
+impl Tap {
+    #[expect(unsafe_code, reason = "only an ioctl makes such a device")]
+    pub fn create(port: Port) -> Self {
+        let (mode, link_len) = match port {
+            Port::Tunnel => (libc::IFF_TUN, 0),
+            Port::Pod | Port::Uplink => (libc::IFF_TAP, ETHERNET_LEN),
+        };
+        let file = File::options()
+            .read(true)
+            .write(true)
+            .custom_flags(libc::O_NONBLOCK)
+            .open("/dev/net/tun")
+            .unwrap();
+        let flags = (mode | libc::IFF_NO_PI | libc::IFF_VNET_HDR) as u16;
+        let mut request = [0_u8; size_of::<libc::ifreq>()];
+        request[..port.name().len()].copy_from_slice(port.name().as_bytes());
+        request[libc::IFNAMSIZ..][..2].copy_from_slice(&flags.to_ne_bytes());
+        // SAFETY: the call reads and writes one `ifreq`, which is the buffer's size.
+        let result =
+            unsafe { libc::ioctl(file.as_raw_fd(), libc::TUNSETIFF, request.as_mut_ptr()) };
+        nix::errno::Errno::result(result).unwrap();
+        Self {
+            file,
+            link_len,
+            index: nix::net::if_::if_nametoindex(port.name()).unwrap(),
+        }
+    }
+
+    pub fn send(&self, ip: &[u8]) {
+        self.write([0; VIRTIO_HEADER_LEN], ip);
+    }
+
+    pub fn send_offloaded(&self, ip: &[u8], offload: Offload) {
+        const NEEDS_CHECKSUM: u8 = 1;
+        let segmentation = match (offload.segment_size, ip[0] >> 4) {
+            (0, _) => 0,
+            (_, 4) => 1,
+            _ => 4,
+        };
+        let start = self.link_len + offload.transport;
+        let first = u16::from_ne_bytes([NEEDS_CHECKSUM, segmentation]);
+        let header = [
+            first,
+            0,
+            offload.segment_size as u16,
+            start as u16,
+            offload.field as u16,
+        ];
+        self.write(bytemuck::cast(header), ip);
+    }
+
+    fn write(&self, header: [u8; VIRTIO_HEADER_LEN], ip: &[u8]) {
+        let frame = &framed(ip)[ETHERNET_LEN - self.link_len..];
+        (&self.file).write_all(&[&header, frame].concat()).unwrap();
+    }
+
+    /// The next IP packet that the node sends. The kernel has finished its checksum.
+    #[track_caller]
+    pub fn receive(&self) -> Vec<u8> {
+        loop {
+            if let Some(ip) = self.try_receive() {
+                return ip;
+            }
+            let mut fds = [PollFd::new(self.file.as_fd(), PollFlags::POLLIN)];
+            assert_eq!(poll(&mut fds, PATIENCE_MILLIS), Ok(1), "no packet came");
+        }
+    }
+
+    /// Skips the multicast that IPv6 sends by itself.
+    pub fn try_receive(&self) -> Option<Vec<u8>> {
+        let mut buffer = [0; 2048];
+        loop {
+            let len = (&self.file).read(&mut buffer).ok()?;
+            let ip = &buffer[VIRTIO_HEADER_LEN + self.link_len..len];
+            if ip[0] >> 4 != 6 || ip[24] != 0xff {
+                return Some(ip.to_vec());
+            }
+        }
+    }
+}

@@ -1,0 +1,133 @@
+//! How each scheduler, and session affinity, choose a backend.
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+
+use proxy_userspace::plan::Scheduler;
+
+use crate::rig::*;
+
+fn dial(node: &Node, net: Net, client: SocketAddr) -> SocketAddr {
+    node.enter(&Packet::first(Kind::Tcp, client, net.cluster_ip()))
+        .to
+}
+
+fn tally(backends: impl Iterator<Item = SocketAddr>) -> Vec<u32> {
+    let mut counts = BTreeMap::new();
+    backends.for_each(|backend| *counts.entry(backend).or_default() += 1);
+    counts.into_values().collect()
+}
+
+#[test]
+fn random_spreads_connections_evenly() {
+    each_family(|node, net| {
+        node.serve(&Service::of(net, 3));
+        let counts = tally((0..900).map(|port| dial(node, net, net.pod(40_000 + port))));
+        // Seven standard deviations.
+        assert!(
+            counts.len() == 3 && counts.iter().all(|count| count.abs_diff(300) < 100),
+            "{counts:?}"
+        );
+    });
+}
+
+#[test]
+fn round_robin_takes_turns() {
+    each_family(|node, net| {
+        node.serve(&Service {
+            scheduler: Scheduler::RoundRobin,
+            ..Service::of(net, 5)
+        });
+        let chosen: Vec<_> = (0..15)
+            .map(|port| dial(node, net, net.pod(40_000 + port)))
+            .collect();
+        for round in chosen.windows(5) {
+            assert_eq!(tally(round.iter().copied()), [1; 5]);
+        }
+    });
+}
+
+#[test]
+fn least_connection_refills_the_backend_whose_connections_have_closed() {
+    each_family(|node, net| {
+        node.serve(&Service {
+            scheduler: Scheduler::LeastConnection,
+            ..Service::of(net, 4)
+        });
+        let open = |port| Connection::open(node, Kind::Tcp, net.pod(port), net.cluster_ip());
+        let connections: Vec<_> = (40_000..40_020).map(open).collect();
+        assert_eq!(
+            tally(connections.iter().map(|connection| connection.seen.to)),
+            [5; 4]
+        );
+        for connection in connections
+            .iter()
+            .filter(|connection| connection.seen.to == net.backend(3))
+        {
+            connection.client_sends(node, FIN | ACK);
+            connection.server_sends(node, FIN | ACK);
+            connection.client_sends(node, ACK);
+        }
+        for port in 41_000..41_005 {
+            assert_eq!(open(port).seen.to, net.backend(3));
+        }
+        assert_eq!(
+            tally((42_000..42_004).map(|port| open(port).seen.to)),
+            [1; 4]
+        );
+    });
+}
+
+#[test]
+fn maglev_moves_only_the_clients_of_a_backend_that_goes() {
+    // Above 32 backends, the agent stores each bucket's choice.
+    each_case([4, 33], |node, net, count| {
+        let mut chosen = |count, port| -> Vec<_> {
+            node.serve(&Service {
+                scheduler: Scheduler::Maglev,
+                ..Service::of(net, count)
+            });
+            (2..250)
+                .map(|host| dial(node, net, net.at(244, host, port)))
+                .collect()
+        };
+        let (before, after) = (chosen(count, 40_000), chosen(count - 1, 40_001));
+        assert!(before.contains(&net.backend(count)));
+        assert!(tally(before.iter().copied()).len() >= usize::from(count) * 9 / 10);
+        for (before, after) in before.into_iter().zip(after) {
+            assert_eq!(before == after, before != net.backend(count));
+        }
+    });
+}
+
+#[test]
+fn affinity_holds_until_it_expires_or_its_backend_goes() {
+    each_family(|node, net| {
+        let mut service = Service {
+            scheduler: Scheduler::RoundRobin,
+            affinity_seconds: Some(600),
+            ..Service::of(net, 5)
+        };
+        node.serve(&service);
+        let one_backend = |node: &Node, first: u16| {
+            let chosen = [0, 1, 2, 3].map(|offset| dial(node, net, net.pod(first + offset)));
+            assert_eq!(chosen, [chosen[0]; 4]);
+            chosen[0]
+        };
+        let first = one_backend(node, 40_000);
+        assert_ne!(dial(node, net, net.at(244, 6, 40_000)), first);
+
+        for (key, mut entry) in node.maps().affinity.entries().unwrap() {
+            entry.expires.millis = entry.expires.millis.wrapping_sub(600_000);
+            node.maps().affinity.put(&key, &entry).unwrap();
+        }
+        let second = one_backend(node, 41_000);
+        assert_ne!(second, first);
+        node.sweep();
+        assert_eq!(node.maps().affinity.entries().unwrap().len(), 1);
+
+        service.backends.retain(|backend| *backend != second);
+        node.serve(&service);
+        assert!(service.backends.contains(&one_backend(node, 42_000)));
+    });
+}
