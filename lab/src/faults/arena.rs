@@ -4,10 +4,11 @@ use std::collections::BTreeMap;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 
 use super::load::Load;
 use super::{Finding, Setup};
+use crate::process::tail;
 use crate::wait::join;
 use crate::{Backend, Cluster, Cni, Config, Host, Node, Outcome, Proxy, Service, SocketLb};
 use crate::{Source, Spec, Targets, in_parallel, meanwhile, within};
@@ -103,9 +104,18 @@ impl Arena {
             self.node(side).start_proxy(side.proxy.with_flags(flags))?;
         }
         self.wait_until_ready()?;
-        self.cluster
-            .settle()
-            .with_context(|| self.cluster.log_tails())
+        self.explained(self.cluster.settle())
+    }
+
+    /// Adds the end of each proxy's log to an error.
+    fn explained<T>(&self, result: Result<T>) -> Result<T> {
+        result.map_err(|error| {
+            let logs = self
+                .sides
+                .iter()
+                .map(|side| tail(&self.node(side).proxy_log_path()));
+            anyhow!("{error:#}\n{}", logs.collect::<String>())
+        })
     }
 
     pub fn wait_until_ready(&self) -> Result<()> {
@@ -165,7 +175,7 @@ impl Arena {
                 running.into_iter().map(join).collect::<Result<Vec<_>>>(),
             )
         });
-        let results = results.with_context(|| format!("{case}\n{}", self.cluster.log_tails()))?;
+        let results = self.explained(results.context(case.to_owned()))?;
         ensure!(
             results.len() == self.sides.len(),
             "{case} has no result for some side"

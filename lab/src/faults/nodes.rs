@@ -124,9 +124,9 @@ pub fn false_alarms(setup: &Setup) -> Result<Vec<Finding>> {
     ] {
         let blocked = service(backend.endpoint())?;
         findings.extend(arena.unnoticed(case, &elsewhere, || {
-            node.nft("table inet policy { chain forward { type filter hook forward priority 0; drop; }; }")?;
+            node.nft("table inet network_policy { chain forward { type filter hook forward priority 0; drop; }; }")?;
             let verdicts = knock(&arena, &blocked);
-            node.nft("delete table inet policy").and(verdicts)
+            node.nft("delete table inet network_policy").and(verdicts)
         })?);
     }
 
