@@ -18,8 +18,10 @@ use crate::tally::Tally;
 use crate::tools;
 use crate::workspace::{TestBinary, Workspace};
 
-/// The test target that needs no control plane, which is too slow to emulate.
+/// The lab's scenarios in brief, with no API server, since that is too slow to emulate.
 const TRAFFIC_TESTS: &str = "traffic";
+/// The agent's tests that start API servers, and ask nothing of the kernel.
+const API_TESTS: &str = "control_plane";
 
 #[derive(Debug, PartialEq)]
 struct Options {
@@ -91,7 +93,8 @@ pub fn run(workspace: &Workspace, args: &[String]) -> Result<()> {
     }
 
     for binary in workspace.build_tests()? {
-        if binary.package_dir.ends_with("proxy-userspace") || binary.name == TRAFFIC_TESTS {
+        let is_agents = binary.package_dir.ends_with("proxy-userspace");
+        if is_agents && binary.name != API_TESTS || binary.name == TRAFFIC_TESTS {
             job.add(&binary.package_dir, &[&binary.path]);
         }
     }
