@@ -57,7 +57,16 @@ fn story(rig: &Rig) -> Result<()> {
         rig.kubectl("-n kube-system rollout restart daemonset/ebpf-proxy")?;
         rig.kubectl("-n kube-system rollout status --timeout=300s daemonset/ebpf-proxy")
     })?;
-    let answers = rig.kubectl("logs client")?;
+    // A request that hangs is logged only when it gives up.
+    let after = rig.kubectl("logs client")?.lines().count();
+    let answers = within(PATIENCE, || {
+        let answers = rig.kubectl("logs client")?;
+        ensure!(
+            answers.lines().count() > after,
+            "the client pod has stopped"
+        );
+        Ok(answers)
+    })?;
     ensure!(
         !answers.contains("FAILED"),
         "the client pod saw:\n{answers}"
