@@ -168,7 +168,9 @@ impl Flow {
                 TcpState::Established | TcpState::HalfClosed
             )
         } else {
-            self.is_answered() && self.last_seen.since(self.opened) > UDP_STREAM_AGE
+            // Once a flow is 24 days old, its start seems to lie ahead.
+            let age = self.last_seen.millis.wrapping_sub(self.opened.millis);
+            self.is_answered() && age.wrapping_add(UDP_STREAM_AGE) > 2 * UDP_STREAM_AGE
         }
     }
 
@@ -322,5 +324,7 @@ mod tests {
         assert!(flow.is_expired(flow.last_seen.plus(121 * SECOND), &Timeouts::KUBE_PROXY));
         flow.last_seen = flow.opened.plus(SECOND);
         assert!(!flow.is_live());
+        flow.last_seen = flow.opened.plus(30 * 86_400 * SECOND);
+        assert!(flow.is_live());
     }
 }
