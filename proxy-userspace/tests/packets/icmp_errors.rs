@@ -3,6 +3,7 @@
 use std::net::SocketAddr;
 
 use proxy_userspace::kernel::Program;
+use proxy_userspace::kernel::sys::Trial;
 
 use crate::rig::*;
 
@@ -157,5 +158,29 @@ fn an_error_that_is_not_a_flows_is_left_alone_and_changes_no_flow() {
         }
         cross(node, TO_POD, &error(seen.to, kind, &seen, 8));
         assert_eq!(node.flows(), before);
+    });
+}
+
+#[test]
+fn the_node_sends_no_redirect_about_a_flow() {
+    with_node(|node| {
+        let net = Net::V4;
+        node.serve(&Service::new(net, [net.at(244, 6, 8080)]));
+        let seen = Connection::begin(node, Kind::Tcp, net.pod(40_000), net.cluster_ip()).seen;
+        let own = Trial {
+            arrival_device: 0,
+            ..node.trial(Port::Pod)
+        };
+        for (packet, verdict) in [
+            (seen.answer(), Verdict::Drop),
+            (seen.between(net.pod(40_001), seen.to), Verdict::Next),
+            (seen, Verdict::Drop),
+        ] {
+            let frame = framed(&error(net.at(244, 1, 0), (5, 1), &packet, 8));
+            assert_eq!(
+                node.try_frame(Program::Egress, own, &frame).unwrap(),
+                (verdict, frame)
+            );
+        }
     });
 }

@@ -1,5 +1,6 @@
 //! Requests get a backend, and replies get the Service's address back.
 
+use proxy_common::node::Device;
 use proxy_common::report::Outcome;
 use proxy_userspace::kernel::Program;
 use proxy_userspace::plan::Policy;
@@ -159,5 +160,24 @@ fn udp_moves_when_its_backend_goes_and_tcp_stays() {
         node.serve(&Service::new(net, [net.backend(2)]));
         tcp.assert_works(node);
         assert_eq!(node.forward(&udp.dialled).to, net.backend(2));
+    });
+}
+
+#[test]
+fn a_reply_within_a_bridge_is_addressed_to_the_bridge() {
+    each_case(Kind::ALL, |node, net, kind| {
+        let (devices, index) = (node.maps().devices.clone(), node.tap(Port::Pod).index);
+        let port = Device {
+            bridge: 99,
+            ..devices.get(&index).unwrap().unwrap()
+        };
+        devices.put(&index, &port).unwrap();
+        node.serve(&Service::new(net, [net.at(244, 6, 8080)]));
+        let connection = Connection::begin(node, kind, net.pod(40_000), net.cluster_ip());
+
+        let routed = framed(&connection.seen.answer().bytes());
+        let switched = [&[4; 6], &routed[6..]].concat();
+        let result = node.try_frame(Program::Ingress, node.trial(Port::Pod), &switched);
+        assert_eq!(result.unwrap(), (Verdict::Next, routed));
     });
 }

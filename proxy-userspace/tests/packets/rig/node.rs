@@ -86,6 +86,7 @@ impl Node {
 
     pub(super) fn reset(&mut self) {
         self.configure(|_| ());
+        describe_network(self.maps());
         self.writer = Writer::new(Tables::adopt(self.maps()).unwrap());
         self.writer
             .write_service_ranges([].into_iter(), [].into_iter())

@@ -6,6 +6,7 @@ use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::fs::OpenOptionsExt;
 
 use nix::poll::{PollFd, PollFlags, poll};
+use nix::sys::stat::{Mode, SFlag, makedev, mknod};
 
 use super::Port;
 use super::wire::{ETHERNET_LEN, framed};
@@ -37,12 +38,7 @@ impl Tap {
             Port::Tunnel => (libc::IFF_TUN, 0),
             Port::Pod | Port::Uplink => (libc::IFF_TAP, ETHERNET_LEN),
         };
-        let file = File::options()
-            .read(true)
-            .write(true)
-            .custom_flags(libc::O_NONBLOCK)
-            .open("/dev/net/tun")
-            .unwrap();
+        let file = open_driver();
         let flags = (mode | libc::IFF_NO_PI | libc::IFF_VNET_HDR) as u16;
         let mut request = [0_u8; size_of::<libc::ifreq>()];
         request[..port.name().len()].copy_from_slice(port.name().as_bytes());
@@ -109,4 +105,20 @@ impl Tap {
             }
         }
     }
+}
+
+fn open_driver() -> File {
+    let mut options = File::options();
+    options
+        .read(true)
+        .write(true)
+        .custom_flags(libc::O_NONBLOCK);
+    let opened = options.open("/dev/net/tun").or_else(|_| {
+        // Without udev, as in a test guest, that file is missing until the driver's first use.
+        let folder = tempfile::tempdir()?;
+        let path = folder.path().join("tun");
+        mknod(&path, SFlag::S_IFCHR, Mode::S_IRWXU, makedev(10, 200))?;
+        options.open(path)
+    });
+    opened.expect("these tests need the kernel's tun driver")
 }
