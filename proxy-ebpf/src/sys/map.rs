@@ -8,7 +8,7 @@ use aya_ebpf::bindings::{BPF_ANY, BPF_NOEXIST};
 use aya_ebpf::btf_maps::lpm_trie::Key;
 use aya_ebpf::btf_maps::{Array, HashMap, LpmTrie, LruHashMap, PerCpuArray};
 use proxy_common::net::Ip;
-use proxy_common::service::{PortId, RangeKey};
+use proxy_common::service::{FrontendKey, PortId, RangeKey};
 
 pub trait Slots<V> {
     fn slot(&'static self, index: u32) -> Option<&'static mut V>;
@@ -38,9 +38,13 @@ macro_rules! slots {
 
 macro_rules! entries {
     ($($map:ident),+) => {$(
-        impl<K, V, const N: usize, const FLAGS: usize> Entries<K, V> for $map<K, V, N, FLAGS> {
+        impl<K: Copy, V, const N: usize, const FLAGS: usize> Entries<K, V> for $map<K, V, N, FLAGS> {
             #[inline(always)]
             fn entry(&'static self, key: &K) -> Option<&'static mut V> {
+                // Linux 6.1 refuses a key that lies behind a subprogram's argument.
+                // Large keys are all built on the stack, which has no room for a copy.
+                let copy = *key;
+                let key = if size_of::<K>() <= size_of::<FrontendKey>() { &copy } else { key };
                 // SAFETY: the memory stays a `V` until the program returns.
                 self.get_ptr_mut(key).map(|value| unsafe { &mut *value })
             }
