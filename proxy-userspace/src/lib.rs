@@ -3,6 +3,7 @@
 //! Everything flows one way: source, model, plan, writer, kernel.
 
 pub mod agent;
+pub mod cli;
 pub mod config;
 mod document;
 pub mod hooks;

@@ -111,15 +111,20 @@ pub fn tune(config: &Config) {
     tune_conntrack(&config.conntrack);
 }
 
+/// The least that conntrack's limit should be, unless it is to be left alone.
+pub fn conntrack_max(conntrack: &Conntrack) -> Option<u64> {
+    let cores = aya::util::online_cpus().map_or(1, |cpus| cpus.len() as u64);
+    let max = (u64::from(conntrack.max_per_core) * cores).max(conntrack.min.into());
+    (conntrack.max_per_core != 0).then_some(max)
+}
+
 /// The CNI's masquerade and policy rely on these, although the proxy doesn't.
 fn tune_conntrack(conntrack: &Conntrack) {
     let parameter = |name| Path::new(CONNTRACK).join(format!("nf_conntrack_{name}"));
     let Ok(present_max) = fs::read_to_string(parameter("max")) else {
         return tracing::info!("conntrack is not loaded, so its limit and timeouts are not set");
     };
-    let cores = aya::util::online_cpus().map_or(1, |cpus| cpus.len() as u64);
-    let max = (u64::from(conntrack.max_per_core) * cores).max(conntrack.min.into());
-    if conntrack.max_per_core != 0
+    if let Some(max) = conntrack_max(conntrack)
         && present_max
             .trim()
             .parse::<u64>()

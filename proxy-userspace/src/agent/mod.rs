@@ -1,6 +1,7 @@
 //! The agent: one loop from the source's events to the kernel's maps.
 
-mod host;
+pub(crate) mod host;
+pub(crate) mod inquiry;
 mod kernel;
 mod probe;
 mod ranges;
@@ -71,6 +72,7 @@ pub async fn run(config: Config) -> Result<()> {
         last_error: None,
     };
     agent.on_network();
+    let mut inquiries = inquiry::listen(agent.config.pin_dir.clone());
     let mut ticks = tokio::time::interval(TICK);
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
     loop {
@@ -86,6 +88,10 @@ pub async fn run(config: Config) -> Result<()> {
                 changed.context("the device follower has stopped")?;
                 agent.on_network();
                 agent.sync()
+            }
+            Some(inquiry) = inquiries.recv() => {
+                inquiry.answer(&agent.model);
+                continue;
             }
             received = receive(&mut source.events, &mut agent.model) => {
                 received?;

@@ -92,16 +92,10 @@ pub fn attached_program(
     device: u32,
     direction: Direction,
 ) -> io::Result<Option<u32>> {
-    let filters = dump(netlink, &Request::GetTrafficFilter(side(device, direction)))?;
-    let ours = filters
-        .iter()
-        .find(|(header, _)| header.handle == HANDLE && header.info == PRIORITY_AND_PROTOCOL);
-    Ok(ours.and_then(|(_, attributes)| {
-        netlink::number(
-            &netlink::attribute(attributes, libc::TCA_OPTIONS)?,
-            TCA_BPF_ID,
-        )
-    }))
+    let ours = filters(netlink, device, direction)?
+        .into_iter()
+        .find(|filter| filter.is_ours);
+    Ok(ours.and_then(|filter| filter.program))
 }
 
 pub(super) fn ensure(
@@ -184,4 +178,55 @@ pub(super) fn forget_all(pins: &PinDir) {
             let _ = fs::remove_dir(entry.path());
         }
     }
+}
+
+/// A tc filter, whoever added it.
+pub struct Filter {
+    pub is_ours: bool,
+    pub kind: String,
+    pub program: Option<u32>,
+    priority_and_protocol: u32,
+}
+
+impl Filter {
+    /// Filters of one priority must share their kind and protocol.
+    pub fn is_in_our_way(&self) -> bool {
+        self.priority_and_protocol >> 16 == PRIORITY_AND_PROTOCOL >> 16
+            && (self.kind != "bpf" || self.priority_and_protocol != PRIORITY_AND_PROTOCOL)
+    }
+}
+
+/// The filters on one side of a device, in the order in which they run.
+pub fn filters(
+    netlink: &mut Netlink,
+    device: u32,
+    direction: Direction,
+) -> io::Result<Vec<Filter>> {
+    let found = dump(netlink, &Request::GetTrafficFilter(side(device, direction)))?;
+    // An entry with no handle only heads those of its priority.
+    let filters = found
+        .iter()
+        .filter(|(header, _)| header.handle != TcHandle::UNSPEC);
+    let filter = |(header, attributes): &(TcHeader, Vec<u8>)| {
+        let kind = netlink::text(attributes, libc::TCA_KIND).unwrap_or_default();
+        let options = netlink::attribute(attributes, libc::TCA_OPTIONS).filter(|_| kind == "bpf");
+        Filter {
+            is_ours: header.handle == HANDLE && header.info == PRIORITY_AND_PROTOCOL,
+            program: options.and_then(|options| netlink::number(&options, TCA_BPF_ID)),
+            kind,
+            priority_and_protocol: header.info,
+        }
+    };
+    Ok(filters.map(filter).collect())
+}
+
+pub fn devices_with_ingress_qdisc(netlink: &mut Netlink) -> io::Result<Vec<u32>> {
+    let qdiscs = dump(netlink, &Request::GetQueueDiscipline(TcMessage::default()))?;
+    Ok(qdiscs
+        .iter()
+        .filter(|(_, attributes)| {
+            netlink::text(attributes, libc::TCA_KIND).as_deref() == Some("ingress")
+        })
+        .map(|(header, _)| header.index.cast_unsigned())
+        .collect())
 }

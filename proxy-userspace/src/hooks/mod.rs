@@ -1,6 +1,6 @@
 //! Keeping the programs attached: to the cgroup, and to devices as they come and go.
 
-mod clsact;
+pub mod clsact;
 mod follower;
 mod link;
 
@@ -63,7 +63,7 @@ impl Hook {
             .find(|hook| hook.name() == name)
     }
 
-    fn attach_type(self) -> AttachType {
+    pub fn attach_type(self) -> AttachType {
         match self {
             Self::Socket(Program::Connect4) => AttachType::BPF_CGROUP_INET4_CONNECT,
             Self::Socket(Program::Connect6) => AttachType::BPF_CGROUP_INET6_CONNECT,

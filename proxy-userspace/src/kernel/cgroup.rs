@@ -51,11 +51,11 @@ impl Cgroup {
         }
     }
 
-    fn is_machine_root(&self) -> bool {
+    pub fn is_machine_root(&self) -> bool {
         !self.path.join("cgroup.type").exists()
     }
 
-    fn holds_this_process(&self) -> bool {
+    pub fn holds_this_process(&self) -> bool {
         let own = std::process::id().to_string();
         fs::read_to_string(self.path.join("cgroup.procs"))
             .is_ok_and(|pids| pids.lines().any(|pid| pid == own))

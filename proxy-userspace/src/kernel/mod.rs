@@ -17,7 +17,7 @@ pub use flows::Janitor;
 pub use load::{Datapath, LoadOptions, Program, Programs};
 pub use map::Map;
 pub use maps::Maps;
-pub use pins::{PinDir, is_on_bpffs, remove_if_present};
+pub use pins::{PinDir, USUAL_MOUNT, is_on_bpffs, remove_if_present};
 
 /// The time as the kernel programs read it.
 pub fn now() -> Moment {

@@ -14,7 +14,7 @@ use nix::sys::statfs::{BPF_FS_MAGIC, statfs};
 use super::maps::Maps;
 use super::sys;
 
-const USUAL_MOUNT: &str = "/sys/fs/bpf";
+pub const USUAL_MOUNT: &str = "/sys/fs/bpf";
 const STAGED: &str = "staged";
 
 /// How long an agent that has just been killed may take to let go.

@@ -300,6 +300,31 @@ pub fn create_link(program: BorrowedFd, target: Target, hook: AttachType) -> io:
     }
 }
 
+/// The ids of the programs on a hook, in the order in which they run. A
+/// cgroup's include those that it inherits.
+pub fn attached_programs(target: Target, hook: AttachType) -> io::Result<Vec<u32>> {
+    const EFFECTIVE: u32 = 1;
+    let (target, flags) = match target {
+        Target::Cgroup(fd) => (number(fd), EFFECTIVE),
+        Target::Device(index) => (index, 0),
+    };
+    // A device takes 64 programs, and so does each level of cgroups.
+    let mut ids = vec![0_u32; 1024];
+    // SAFETY: the buffer holds the number of ids given, and `query` was the field set.
+    let count = unsafe {
+        let (result, attr) = bpf(bpf_cmd::BPF_PROG_QUERY, |attr| {
+            attr.query.__bindgen_anon_1.target_fd = target;
+            attr.query.attach_type = hook as u32;
+            attr.query.query_flags = flags;
+            attr.query.prog_ids = address_mut(&mut ids[..]);
+            attr.query.__bindgen_anon_2.prog_cnt = ids.len() as u32;
+        });
+        result.map(|_| attr.query.__bindgen_anon_2.prog_cnt)?
+    };
+    ids.truncate(count as usize);
+    Ok(ids)
+}
+
 /// Swaps a link's program. Every packet meets the old one or the new one.
 pub fn update_link(link: BorrowedFd, program: BorrowedFd) -> io::Result<()> {
     // SAFETY: the call takes no address.
@@ -426,4 +451,33 @@ pub fn netns_cookie() -> io::Result<u64> {
     } else {
         Err(io::Error::last_os_error())
     }
+}
+
+/// What can be asked of a legacy iptables table.
+#[derive(Clone, Copy)]
+pub enum LegacyQuery {
+    Info = 64,
+    Entries = 65,
+}
+
+/// `buffer` holds the question, which starts with the table's name, and then the answer.
+pub fn read_legacy_table(is_v6: bool, query: LegacyQuery, buffer: &mut [u8]) -> io::Result<()> {
+    let (domain, level) = if is_v6 {
+        (socket2::Domain::IPV6, libc::SOL_IPV6)
+    } else {
+        (socket2::Domain::IPV4, libc::SOL_IP)
+    };
+    let socket = socket2::Socket::new(domain, socket2::Type::DGRAM, None)?;
+    let mut len = buffer.len() as libc::socklen_t;
+    // SAFETY: the buffer has the size given, and neither query reads an address from it.
+    let result = unsafe {
+        libc::getsockopt(
+            socket.as_raw_fd(),
+            level,
+            query as i32,
+            buffer.as_mut_ptr().cast(),
+            &raw mut len,
+        )
+    };
+    Ok(nix::errno::Errno::result(result).map(drop)?)
 }

@@ -5,12 +5,12 @@ use std::os::fd::AsFd;
 use std::time::Duration;
 
 use netlink_packet_core::{
-    NLM_F_ACK, NLM_F_DUMP, NLM_F_DUMP_INTR, NLM_F_REQUEST, NLMSG_DONE, NLMSG_ERROR, NetlinkMessage,
-    NlasIterator,
+    NLM_F_ACK, NLM_F_DUMP, NLM_F_DUMP_INTR, NLM_F_REQUEST, NLMSG_DONE, NLMSG_ERROR,
+    NetlinkSerializable, NlasIterator,
 };
 use netlink_packet_route::RouteNetlinkMessage;
 use netlink_sys::Socket;
-use netlink_sys::protocols::NETLINK_ROUTE;
+use netlink_sys::protocols::{NETLINK_NETFILTER, NETLINK_ROUTE};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
 const HEADER_LEN: usize = 16;
@@ -24,7 +24,16 @@ pub struct Netlink {
 
 impl Netlink {
     pub fn open() -> io::Result<Self> {
-        let mut socket = Socket::new(NETLINK_ROUTE)?;
+        Self::bind(NETLINK_ROUTE)
+    }
+
+    /// For [`Self::dump_encoded`] only.
+    pub fn open_netfilter() -> io::Result<Self> {
+        Self::bind(NETLINK_NETFILTER)
+    }
+
+    fn bind(protocol: isize) -> io::Result<Self> {
+        let mut socket = Socket::new(protocol)?;
         socket.bind_auto()?;
         Ok(Self {
             socket,
@@ -34,14 +43,25 @@ impl Netlink {
 
     /// Asks for a change, and waits for the result.
     pub fn request(&mut self, message: RouteNetlinkMessage, flags: u16) -> io::Result<()> {
-        self.exchange(message, flags | NLM_F_ACK).map(drop)
+        self.exchange(message.message_type(), flags | NLM_F_ACK, &encode(&message))
+            .map(drop)
+    }
+
+    /// The payload of the one object that `message` asks for.
+    pub fn get(&mut self, message: &RouteNetlinkMessage) -> io::Result<Option<Vec<u8>>> {
+        let payloads = self.exchange(message.message_type(), NLM_F_ACK, &encode(message))?;
+        Ok(payloads.unwrap_or_default().pop())
     }
 
     /// The payload of each object. They are left undecoded, so that the caller
     /// reads only the attributes that it needs: a newer kernel's must not fail it.
     pub fn dump(&mut self, message: &RouteNetlinkMessage) -> io::Result<Vec<Vec<u8>>> {
+        self.dump_encoded(message.message_type(), &encode(message))
+    }
+
+    pub fn dump_encoded(&mut self, kind: u16, query: &[u8]) -> io::Result<Vec<Vec<u8>>> {
         for _ in 0..DUMP_TRIES {
-            if let Some(payloads) = self.exchange(message.clone(), NLM_F_DUMP)? {
+            if let Some(payloads) = self.exchange(kind, NLM_F_DUMP, query)? {
                 return Ok(payloads);
             }
         }
@@ -51,16 +71,19 @@ impl Netlink {
     /// Returns `None` if the answer was disturbed by a change.
     fn exchange(
         &mut self,
-        message: RouteNetlinkMessage,
+        kind: u16,
         flags: u16,
+        payload: &[u8],
     ) -> io::Result<Option<Vec<Vec<u8>>>> {
         self.sequence = self.sequence.wrapping_add(1);
-        let mut message = NetlinkMessage::from(message);
-        message.header.flags = NLM_F_REQUEST | flags;
-        message.header.sequence_number = self.sequence;
-        message.finalize();
-        let mut bytes = vec![0; message.buffer_len()];
-        message.serialize(&mut bytes);
+        let len = (HEADER_LEN + payload.len()) as u32;
+        let header = [
+            len,
+            bytemuck::cast([kind, NLM_F_REQUEST | flags]),
+            self.sequence,
+            0,
+        ];
+        let bytes = [bytemuck::bytes_of(&header), payload].concat();
         self.socket.send(&bytes, 0)?;
 
         let (mut payloads, mut is_whole) = (Vec::new(), true);
@@ -96,6 +119,12 @@ impl Netlink {
             }
         }
     }
+}
+
+fn encode(message: &impl NetlinkSerializable) -> Vec<u8> {
+    let mut bytes = vec![0; message.buffer_len()];
+    message.serialize(&mut bytes);
+    bytes
 }
 
 /// The value of the attribute numbered `kind` among `attributes`.

@@ -1,0 +1,141 @@
+//! The Services in the maps, put back together by port.
+
+use std::collections::{BTreeMap, HashMap};
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+
+use proxy_common::net::{ICMP, ICMPV6, Ip, TCP, UDP};
+use proxy_common::node::{DETOUR_LEASE, Settings, Signal};
+use proxy_common::service::{BackendKey, Frontend, FrontendKey, FrontendKind, NodeId, PortId, Set};
+use proxy_common::time::Moment;
+
+use super::selector::{Label, Selector};
+use crate::kernel::{self, Maps};
+
+pub struct Port {
+    pub id: PortId,
+    pub label: Label,
+    pub protocol: u8,
+    /// The ClusterIP comes first. A NodePort has its family's unspecified address.
+    pub frontends: Vec<(SocketAddr, Frontend)>,
+}
+
+/// The ports that have a frontend which `selector` matches, with only those frontends, by name.
+pub fn ports(maps: &Maps, selector: Option<&Selector>) -> io::Result<Vec<Port>> {
+    let labels = labels(maps)?;
+    let node_port_ip = match selector {
+        Some(Selector::Address(ip, _)) if serves_node_ports(maps, *ip)? => Some(*ip),
+        _ => None,
+    };
+    let mut ports = HashMap::new();
+    maps.services.scan(|key: FrontendKey, frontend| {
+        let (id, address) = (frontend.service_port, address((key.address, key.port)));
+        let dialled = node_port_ip
+            .filter(|ip| {
+                frontend.kind() == FrontendKind::NodePort && ip.is_ipv4() == address.is_ipv4()
+            })
+            .map_or(address, |ip| SocketAddr::new(ip, key.port));
+        if selector.is_none_or(|selector| selector.matches(labels.get(&id), &[dialled])) {
+            let port = ports.entry(id).or_insert_with(|| Port {
+                id,
+                label: labels
+                    .get(&id)
+                    .cloned()
+                    .unwrap_or_else(|| "(unnamed)".into()),
+                protocol: key.protocol,
+                frontends: Vec::new(),
+            });
+            port.frontends.push((address, frontend));
+        }
+    })?;
+    let mut ports: Vec<_> = ports.into_values().collect();
+    for port in &mut ports {
+        port.frontends
+            .sort_by_key(|(address, frontend)| (frontend.kind, *address));
+    }
+    ports.sort_by_cached_key(|port| (port.label.clone(), port.protocol, port.frontends[0].0));
+    Ok(ports)
+}
+
+fn serves_node_ports(maps: &Maps, ip: IpAddr) -> io::Result<bool> {
+    let ip = Ip::from(ip);
+    let ip = if ip.is_v4_loopback() {
+        Ip::v4_localhost()
+    } else {
+        ip
+    };
+    Ok(maps
+        .node_addrs
+        .get(&ip)?
+        .is_some_and(|entry| entry.serves_node_ports != 0))
+}
+
+pub fn labels(maps: &Maps) -> io::Result<HashMap<PortId, Label>> {
+    let mut labels = HashMap::new();
+    maps.names
+        .scan(|id, name| drop(labels.insert(id, name.into())))?;
+    Ok(labels)
+}
+
+/// The distinct backends in one of a frontend's sets.
+pub fn backends(
+    maps: &Maps,
+    frontend: &Frontend,
+    set: Set,
+) -> io::Result<BTreeMap<SocketAddr, NodeId>> {
+    let mut backends = BTreeMap::new();
+    for slot in 0..frontend.slots(set) {
+        let key = BackendKey::new(frontend.service_port, set, slot);
+        let backend = maps.backends.get(&key)?;
+        backends.extend(backend.map(|backend| (address(backend.endpoint()), backend.node)));
+    }
+    Ok(backends)
+}
+
+/// Whether the programs are keeping away from the ejected nodes.
+pub fn detours_hold(maps: &Maps) -> io::Result<bool> {
+    let until = Moment {
+        millis: maps.signal(Signal::DetourLease)?,
+    };
+    Ok(kernel::now().is_before(until, 2 * DETOUR_LEASE))
+}
+
+/// The set that takes the connections meant for `set`.
+pub fn set_in_force(maps: &Maps, frontend: &Frontend, set: Set) -> io::Result<Set> {
+    let detours = set == Set::Cluster && frontend.detour_backends != 0 && detours_hold(maps)?;
+    Ok(if detours { Set::Detour } else { set })
+}
+
+pub fn settings(maps: &Maps) -> io::Result<Settings> {
+    Ok(maps.settings.get(&0)?.unwrap_or_default())
+}
+
+pub fn address((ip, port): (Ip, u16)) -> SocketAddr {
+    SocketAddr::new(ip.into(), port)
+}
+
+/// The maps know only whether a backend is on this node.
+pub fn whereabouts(node: NodeId) -> &'static str {
+    match node {
+        NodeId::LOCAL => "local",
+        NodeId::UNKNOWN => "unknown",
+        _ => "remote",
+    }
+}
+
+pub fn policy_name(frontend: &Frontend) -> &'static str {
+    if frontend.local_policy == 0 {
+        "Cluster"
+    } else {
+        "Local"
+    }
+}
+
+pub fn protocol_name(protocol: u8) -> &'static str {
+    match protocol {
+        TCP => "TCP",
+        UDP => "UDP",
+        ICMP | ICMPV6 => "ICMP",
+        _ => "other",
+    }
+}

@@ -1,0 +1,140 @@
+//! `check`: a preflight that changes nothing.
+
+mod firewall;
+mod machine;
+mod neighbours;
+mod routing;
+mod rulesets;
+
+use std::io::{self, Write};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use serde::Serialize;
+
+use super::output::Report;
+use crate::config::Config;
+use crate::model::Printable;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+enum Level {
+    Ok,
+    /// It serves, but some traffic may not behave as under kube-proxy.
+    Warn,
+    /// It can't serve.
+    Fail,
+}
+
+#[derive(Debug, Serialize)]
+struct Finding {
+    result: Level,
+    detail: String,
+    remedy: Option<String>,
+}
+
+impl Finding {
+    fn new(result: Level, detail: &str, remedy: Option<String>) -> Self {
+        Self {
+            result,
+            detail: Printable(detail).to_string(),
+            remedy,
+        }
+    }
+
+    fn ok(detail: impl AsRef<str>) -> Self {
+        Self::new(Level::Ok, detail.as_ref(), None)
+    }
+
+    fn warn(detail: impl AsRef<str>, remedy: impl Into<String>) -> Self {
+        Self::new(Level::Warn, detail.as_ref(), Some(remedy.into()))
+    }
+
+    fn fail(detail: impl AsRef<str>, remedy: impl Into<String>) -> Self {
+        Self::new(Level::Fail, detail.as_ref(), Some(remedy.into()))
+    }
+}
+
+#[derive(Serialize)]
+struct Row {
+    check: &'static str,
+    #[serde(flatten)]
+    finding: Finding,
+}
+
+#[derive(Serialize)]
+pub struct Findings(Vec<Row>);
+
+pub fn run(config: &Config) -> Findings {
+    let chains = rulesets::chains();
+    let in_rules = |check: fn(&[rulesets::Chain]) -> Finding| match &chains {
+        Ok(chains) => Ok(check(chains)),
+        Err(error) => Err(anyhow!("{error:#}")),
+    };
+    let results = [
+        ("kernel", Ok(machine::kernel())),
+        ("programs", machine::programs(config)),
+        ("cgroup", machine::cgroup(config)),
+        ("bpffs", Ok(machine::bpffs(&config.pin_dir))),
+        ("forwarding", routing::forwarding(config)),
+        ("routes", routing::routes(config)),
+        ("kube-proxy-rules", in_rules(firewall::kube_proxy_rules)),
+        ("kube-ipvs0", neighbours::ipvs_device()),
+        ("forward-policy", in_rules(firewall::forward_policy)),
+        ("host-firewall", in_rules(firewall::early_filters)),
+        ("other-programs", neighbours::other_programs(config)),
+        ("ingress-qdisc", neighbours::ingress_qdiscs()),
+        ("nfs-smb", machine::network_mounts()),
+        ("snat-ports", routing::snat_ports(config)),
+        ("conntrack", firewall::conntrack(&config.conntrack)),
+    ];
+    let row = |(check, result): (_, Result<_>)| Row {
+        check,
+        finding: result.unwrap_or_else(|error| {
+            Finding::warn(
+                format!("not checked: {error:#}"),
+                "run it as root on the node, or in the agent's pod",
+            )
+        }),
+    };
+    Findings(results.map(row).into())
+}
+
+impl Findings {
+    pub fn verdict(&self) -> Result<()> {
+        let failed = self
+            .0
+            .iter()
+            .filter(|row| row.finding.result == Level::Fail);
+        let failed: Vec<_> = failed.map(|row| row.check).collect();
+        ensure!(failed.is_empty(), "this node fails: {}", failed.join(", "));
+        Ok(())
+    }
+}
+
+impl Report for Findings {
+    fn write_text(&self, out: &mut dyn Write) -> io::Result<()> {
+        writeln!(out, "CHECK\tRESULT\tDETAIL")?;
+        for Row { check, finding } in &self.0 {
+            let result = match finding.result {
+                Level::Ok => "ok",
+                Level::Warn => "WARN",
+                Level::Fail => "FAIL",
+            };
+            writeln!(out, "{check}\t{result}\t{}", finding.detail)?;
+            if let Some(remedy) = &finding.remedy {
+                writeln!(out, "\t\tRemedy: {remedy}")?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The numbers in a parameter under `/proc/sys/net`.
+fn sysctl(name: &str) -> Result<Vec<u64>> {
+    let text = std::fs::read_to_string(format!("/proc/sys/net/{name}"))
+        .with_context(|| format!("can't read net/{name}"))?;
+    Ok(text
+        .split_whitespace()
+        .map(str::parse)
+        .collect::<Result<_, _>>()?)
+}

@@ -1,0 +1,160 @@
+//! The operator's commands. They read the kernel's own state, so they need neither the API server
+//! nor the agent.
+
+mod attachments;
+mod catalog;
+mod check;
+mod explain;
+mod flows;
+mod output;
+mod route;
+mod selector;
+mod services;
+mod status;
+mod trace;
+
+use std::io::Write;
+use std::net::IpAddr;
+use std::path::Path;
+
+use anyhow::{Result, ensure};
+use clap::{CommandFactory, Parser, Subcommand};
+
+use self::output::Output;
+use self::selector::Selector;
+use crate::agent;
+use crate::config::{Config, Flags};
+use crate::kernel::Maps;
+
+/// A Kubernetes service proxy on eBPF. With no command, it runs the agent.
+#[derive(Parser)]
+#[command(name = "ebpf-proxy", version, args_override_self = true)]
+pub struct Cli {
+    #[command(flatten)]
+    pub flags: Flags,
+    #[command(subcommand)]
+    pub command: Option<Command>,
+}
+
+const SELECTOR_HELP: &str = "[NAMESPACE/]NAME[:PORT], or IP[:PORT]";
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Show the agent, the hooks, table use, drops and ejected nodes
+    Status {
+        #[command(flatten)]
+        output: Output,
+    },
+    /// List the Services in the kernel, with their backends and connections
+    Services {
+        #[arg(help = SELECTOR_HELP)]
+        service: Option<Selector>,
+        #[command(flatten)]
+        output: Output,
+    },
+    /// List the connections on the packet path
+    Flows {
+        #[arg(help = SELECTOR_HELP)]
+        service: Option<Selector>,
+        /// Include closed connections, and other traffic whose ports are reserved
+        #[arg(long)]
+        all: bool,
+        #[command(flatten)]
+        output: Output,
+    },
+    /// Say which path and backends a client gets, and why it doesn't get the others
+    Explain {
+        #[arg(help = SELECTOR_HELP)]
+        service: Selector,
+        /// The client's address [default: a pod on this node]
+        #[arg(long, value_name = "IP")]
+        from: Option<IpAddr>,
+        #[command(flatten)]
+        output: Output,
+    },
+    /// Print each new connection's backend, and each drop, as they happen
+    Trace {
+        #[arg(help = SELECTOR_HELP)]
+        service: Option<Selector>,
+        #[command(flatten)]
+        options: trace::Options,
+        #[command(flatten)]
+        output: Output,
+    },
+    /// Look for what would keep the proxy from serving on this node, and change nothing
+    Check {
+        #[command(flatten)]
+        output: Output,
+    },
+    /// Remove everything that the agent put in the kernel
+    Cleanup,
+    /// Print a shell's completion script
+    Completions { shell: clap_complete::Shell },
+}
+
+impl Command {
+    pub fn run(self, flags: &Flags) -> Result<()> {
+        let pin_dir = &flags.pin_dir;
+        match self {
+            Self::Status { output } => output.show(&status::read(pin_dir)?),
+            Self::Services { service, output } => {
+                output.show(&services::read(&open_maps(pin_dir)?, service.as_ref())?)
+            }
+            Self::Flows {
+                service,
+                all,
+                output,
+            } => output.show(&flows::read(&open_maps(pin_dir)?, service.as_ref(), all)?),
+            Self::Explain {
+                service,
+                from,
+                output,
+            } => output.show(&explain::read(pin_dir, &service, from)?),
+            Self::Trace {
+                service,
+                options,
+                output,
+            } => trace::run(pin_dir, service.as_ref(), &options, output),
+            Self::Check { output } => {
+                require_root()?;
+                let findings = check::run(&Config::resolve(flags)?);
+                output.show(&findings)?;
+                findings.verdict()
+            }
+            Self::Cleanup => {
+                let config = Config::resolve(flags)?;
+                config.init_logging();
+                agent::cleanup(&config)
+            }
+            Self::Completions { shell } => {
+                // The generator panics if a write fails.
+                let mut script = Vec::new();
+                clap_complete::generate(shell, &mut Cli::command(), "ebpf-proxy", &mut script);
+                output::print(|out| out.write_all(&script)).map(drop)
+            }
+        }
+    }
+}
+
+fn require_root() -> Result<()> {
+    ensure!(
+        nix::unistd::geteuid().is_root(),
+        "this command needs root, to read the kernel's BPF state"
+    );
+    Ok(())
+}
+
+fn open_maps(pin_dir: &Path) -> Result<Maps> {
+    require_root()?;
+    Maps::open(pin_dir)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_commands_and_the_agents_flags_do_not_clash() {
+        Cli::command().debug_assert();
+    }
+}

@@ -1,0 +1,48 @@
+//! Asking the kernel how it would route an address. No packet is sent.
+
+use std::net::IpAddr;
+
+use netlink_packet_route::route::{RouteAttribute, RouteMessage};
+use netlink_packet_route::{AddressFamily, RouteNetlinkMessage};
+
+use crate::network::netlink::{Netlink, attribute, number};
+
+const RTA_VIA: u16 = 18;
+const HEADER_LEN: usize = 12;
+
+pub struct Route {
+    pub device: u32,
+    pub has_gateway: bool,
+}
+
+/// `None` if there is no route, or one that discards.
+pub fn lookup(netlink: &mut Netlink, ip: IpAddr) -> Option<Route> {
+    let mut query = RouteMessage::default();
+    (
+        query.header.address_family,
+        query.header.destination_prefix_length,
+    ) = match ip {
+        IpAddr::V4(_) => (AddressFamily::Inet, 32),
+        IpAddr::V6(_) => (AddressFamily::Inet6, 128),
+    };
+    query
+        .attributes
+        .push(RouteAttribute::Destination(ip.into()));
+    let answer = netlink.get(&RouteNetlinkMessage::GetRoute(query)).ok()??;
+    let attributes = answer.get(HEADER_LEN..)?;
+    Some(Route {
+        device: number(attributes, libc::RTA_OIF)?,
+        has_gateway: [libc::RTA_GATEWAY, RTA_VIA]
+            .iter()
+            .any(|kind| attribute(attributes, *kind).is_some()),
+    })
+}
+
+/// The default route of `like`'s family: that of an address reserved for documentation.
+pub fn default(netlink: &mut Netlink, like: IpAddr) -> Option<Route> {
+    let nowhere = match like {
+        IpAddr::V4(_) => IpAddr::from([203, 0, 113, 251]),
+        IpAddr::V6(_) => IpAddr::from([0x2001, 0xdb8, 0xeb9f, 0, 0, 0, 0, 1]),
+    };
+    lookup(netlink, nowhere)
+}
