@@ -1,7 +1,7 @@
 //! The only writer of the Service maps: it brings them to match each plan.
 //!
 //! After any single write, a new connection gets a backend of the old set or of
-//! the new one. That follows from the order within a port:
+//! the new one. That follows from the order within a Service:
 //!
 //! 1. Add what its frontends will lead to. A slot is only ever overwritten with
 //!    a backend of the new set.
@@ -25,7 +25,7 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 use proxy_common::filter::Mark;
 use proxy_common::net::{Ip, UDP};
-use proxy_common::service::{BackendKey, ClusterIp, FrontendKey, Load, PortId, Set};
+use proxy_common::service::{BackendKey, ClusterIp, Load, PortId, Set};
 
 pub use mirror::{Mirror, Store};
 pub use rows::{node_id, port_id};
@@ -229,21 +229,13 @@ impl Writer {
     }
 
     fn write_over(&mut self, held: &mut Holdings, rows: &ServiceRows) -> io::Result<()> {
-        // A renamed port takes over its frontends before the old one lets go.
         for port in &rows.ports {
             if !held.ports.contains(&port.id) {
                 held.ports.push(port.id);
             }
-            self.write_port(port)?;
+            self.write_backing(port)?;
         }
         // An address refuses undefined ports only while its defined ones are there.
-        for ip in &rows.cluster_ips {
-            if !held.cluster_ips.contains(ip) {
-                held.cluster_ips.push(*ip);
-                *self.cluster_ip_holders.entry(*ip).or_default() += 1;
-            }
-            self.write_cluster_ip(*ip)?;
-        }
         while let Some(at) = held
             .cluster_ips
             .iter()
@@ -259,18 +251,21 @@ impl Writer {
             }
             held.cluster_ips.swap_remove(at);
         }
-        while let Some(at) = held
-            .ports
-            .iter()
-            .position(|id| rows.ports.iter().all(|port| port.id != *id))
-        {
-            self.remove_port(held.ports[at])?;
-            held.ports.swap_remove(at);
+        self.write_ports(&held.ports, &rows.ports)?;
+        held.ports
+            .retain(|id| rows.ports.iter().any(|port| port.id == *id));
+        for ip in &rows.cluster_ips {
+            if !held.cluster_ips.contains(ip) {
+                held.cluster_ips.push(*ip);
+                *self.cluster_ip_holders.entry(*ip).or_default() += 1;
+            }
+            self.write_cluster_ip(*ip)?;
         }
         Ok(())
     }
 
-    fn write_port(&mut self, port: &PortRows) -> io::Result<()> {
+    /// Adds what a port's frontends will lead to.
+    fn write_backing(&mut self, port: &PortRows) -> io::Result<()> {
         self.udp_has_changed |= port.is_udp;
         let tables = &mut self.tables;
         tables.names.put(port.id, port.name)?;
@@ -297,30 +292,34 @@ impl Writer {
                     .put(BackendKey::new(port.id, *set, slot), backend)?;
             }
         }
-        let frontends = self.claims.replace(port.id, port.frontends());
-        self.write_frontends(port.id, &frontends)?;
-        self.remove_leftovers(port.id, Some(port))
+        Ok(())
     }
 
-    fn remove_port(&mut self, id: PortId) -> io::Result<()> {
-        let frontends = self.claims.replace(id, std::iter::empty());
-        self.write_frontends(id, &frontends)?;
-        self.remove_leftovers(id, None)?;
-        self.tables.names.remove(&id).map(drop)
-    }
-
-    fn write_frontends(&mut self, port: PortId, keys: &[FrontendKey]) -> io::Result<()> {
+    /// Switches the frontends of the ports `ids`, and clears up behind them. Those
+    /// that aren't among `ports` go. They are done together, as they may swap frontends.
+    fn write_ports(&mut self, ids: &[PortId], ports: &[PortRows]) -> io::Result<()> {
+        let rows_of = |id: &PortId| ports.iter().find(|port| port.id == *id);
+        let mut keys = Vec::new();
+        for id in ids {
+            keys.extend(
+                self.claims
+                    .replace(*id, rows_of(id).into_iter().flat_map(PortRows::frontends)),
+            );
+        }
         for key in keys {
             self.udp_has_changed |= key.protocol == UDP;
-            match self.claims.winner(*key) {
+            match self.claims.winner(key) {
                 Some(frontend) => {
-                    self.tables.mark(frontend_mark(key, &frontend))?;
-                    self.tables.services.put(*key, frontend)?
+                    self.tables.mark(frontend_mark(&key, &frontend))?;
+                    self.tables.services.put(key, frontend)?
                 }
-                None => self.tables.services.remove(key)?,
+                None => self.tables.services.remove(&key)?,
             };
         }
-        self.claims.settle(port);
+        for id in ids {
+            self.claims.settle(*id);
+            self.remove_leftovers(*id, rows_of(id))?;
+        }
         Ok(())
     }
 
@@ -346,6 +345,9 @@ impl Writer {
             if port.is_none_or(|port| port.ranges.binary_search(&key).is_err()) {
                 tables.ranges.remove(&key)?;
             }
+        }
+        if port.is_none() {
+            tables.names.remove(&id)?;
         }
         Ok(())
     }
@@ -430,7 +432,7 @@ impl Writer {
         let stray_ports: BTreeSet<_> = owners.filter(|id| !held.contains(id)).collect();
         stray_ports
             .into_iter()
-            .try_for_each(|id| self.remove_port(id))?;
+            .try_for_each(|id| self.write_ports(&[id], &[]))?;
         self.tables.tidy_marks()
     }
 }

@@ -1,1 +1,468 @@
+//! The writer against stand-in maps that can fail at any write, and that check
+//! what a connection would get after each one.
 
+use std::collections::{BTreeMap, BTreeSet};
+use std::io;
+use std::net::SocketAddr;
+use std::sync::{Arc, Mutex};
+
+use bytemuck::{Pod, bytes_of, pod_read_unaligned};
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+use proxy_common::filter::MARK_WORDS;
+use proxy_common::service::{Backend, Frontend, FrontendKey, HASH_BUCKETS, MemberKey};
+
+use super::*;
+use crate::model::{Family, Name};
+use crate::plan::{self, FrontendKind, Policy, PortPlan, Protocol, Scheduler};
+
+type Rows = BTreeMap<Vec<u8>, Vec<u8>>;
+type Reach = BTreeSet<(PortId, Backend)>;
+
+#[derive(Default)]
+struct Kernel {
+    maps: BTreeMap<&'static str, Rows>,
+    capacities: BTreeMap<&'static str, usize>,
+    /// Writes fail once this many more have been made.
+    writes_left: Option<usize>,
+    writes: usize,
+    /// The frontends, and what they led to, after each write.
+    history: Option<Vec<(BTreeSet<FrontendKey>, Reach)>>,
+}
+
+impl Kernel {
+    fn entries<K: Pod, V: Pod>(&self, map: &str) -> impl Iterator<Item = (K, V)> {
+        self.maps
+            .get(map)
+            .into_iter()
+            .flatten()
+            .map(|(key, value)| (pod_read_unaligned(key), pod_read_unaligned(value)))
+    }
+
+    fn get<K: Pod, V: Pod>(&self, map: &str, key: &K) -> Option<V> {
+        self.maps
+            .get(map)?
+            .get(bytes_of(key))
+            .map(|value| pod_read_unaligned(value))
+    }
+
+    /// Follows every frontend as the programs would. Anything missing is a failure.
+    fn view(&self) -> (BTreeSet<FrontendKey>, Reach) {
+        let (mut frontends, mut reach) = (BTreeSet::new(), Reach::new());
+        for (key, frontend) in self.entries::<FrontendKey, Frontend>("services") {
+            let (mark, id) = (frontend_mark(&key, &frontend), frontend.service_port);
+            assert_ne!(
+                self.get("marks", &mark.word()).unwrap_or(0_u64) & mark.mask(),
+                0,
+                "{key:?} would be screened out"
+            );
+            frontends.insert(key);
+            for set in Set::ALL {
+                for slot in 0..frontend.slots(*set) {
+                    reach.insert((
+                        id,
+                        self.get("backends", &BackendKey::new(id, *set, slot))
+                            .expect("a slot is missing"),
+                    ));
+                }
+            }
+        }
+        (frontends, reach)
+    }
+
+    /// The contents, less what may differ between equal states: the order of slots.
+    fn canonical(&self) -> impl PartialEq + std::fmt::Debug + use<> {
+        let mut maps = self.maps.clone();
+        maps.entry("marks")
+            .or_default()
+            .retain(|_, word| *word != [0; 8]);
+        maps.retain(|name, rows| *name != "backends" && !rows.is_empty());
+        let backends = self.entries::<BackendKey, Backend>("backends");
+        let mut backends: Vec<_> = backends
+            .map(|(key, backend)| (key.service_port, key.set, backend))
+            .collect();
+        backends.sort();
+        (maps, backends)
+    }
+}
+
+#[derive(Clone, Default)]
+struct Shared(Arc<Mutex<Kernel>>);
+
+struct Fake(Shared, &'static str);
+
+impl Fake {
+    fn write(&self, change: impl FnOnce(&mut Rows)) -> io::Result<()> {
+        let mut kernel = self.0.lock();
+        if let Some(left) = &mut kernel.writes_left {
+            *left = left.checked_sub(1).ok_or(io::ErrorKind::OutOfMemory)?;
+        }
+        change(kernel.maps.entry(self.1).or_default());
+        assert!(
+            kernel.maps[self.1].len()
+                <= kernel.capacities.get(self.1).copied().unwrap_or(usize::MAX),
+            "{} overflowed",
+            self.1
+        );
+        kernel.writes += 1;
+        if let Some(view) = kernel.history.is_some().then(|| kernel.view()) {
+            kernel.history.get_or_insert_default().push(view);
+        }
+        Ok(())
+    }
+}
+
+impl<K: Pod, V: Pod> Store<K, V> for Fake {
+    fn get(&self, key: &K) -> io::Result<Option<V>> {
+        Ok(self.0.lock().get(self.1, key))
+    }
+
+    fn put(&self, key: &K, value: &V) -> io::Result<()> {
+        self.write(|rows| drop(rows.insert(bytes_of(key).to_vec(), bytes_of(value).to_vec())))
+    }
+
+    fn remove(&self, key: &K) -> io::Result<()> {
+        self.write(|rows| drop(rows.remove(bytes_of(key))))
+    }
+
+    fn scan(&self, visit: &mut dyn FnMut(K, V)) -> io::Result<()> {
+        self.0
+            .lock()
+            .entries(self.1)
+            .for_each(|(key, value)| visit(key, value));
+        Ok(())
+    }
+
+    fn capacity(&self) -> usize {
+        self.0
+            .lock()
+            .capacities
+            .get(self.1)
+            .copied()
+            .unwrap_or(MARK_WORDS * 100)
+    }
+}
+
+impl Shared {
+    fn lock(&self) -> std::sync::MutexGuard<'_, Kernel> {
+        self.0.lock().unwrap()
+    }
+
+    fn mirror<K: Pod + Ord, V: Pod + PartialEq>(&self, name: &'static str) -> Mirror<K, V> {
+        Mirror::adopt(Fake(self.clone(), name)).unwrap()
+    }
+
+    fn writer(&self) -> Writer {
+        Writer::new(Tables {
+            marks: self.mirror("marks"),
+            names: self.mirror("names"),
+            ranges: self.mirror("ranges"),
+            loads: self.mirror("loads").of_counters(),
+            members: self.mirror("members"),
+            backends: self.mirror("backends"),
+            services: self.mirror("services"),
+            cluster_ips: self.mirror("cluster_ips"),
+        })
+    }
+
+    /// What an agent does when it starts.
+    fn start(&self, cluster: &BTreeMap<u8, ServicePlan>) -> Writer {
+        let mut writer = self.writer();
+        cluster
+            .iter()
+            .for_each(|(service, plan)| apply(&mut writer, *service, Some(plan)).unwrap());
+        writer.prune().unwrap();
+        writer
+    }
+
+    fn writes_made_by(&self, act: impl FnOnce()) -> usize {
+        let before = self.lock().writes;
+        act();
+        self.lock().writes - before
+    }
+}
+
+fn key(service: u8) -> ServiceKey {
+    ServiceKey::new("default", &format!("web-{service}"))
+}
+
+fn apply(writer: &mut Writer, service: u8, plan: Option<&ServicePlan>) -> io::Result<()> {
+    match plan {
+        Some(plan) => writer.write(&key(service), &ServiceRows::new(&key(service), plan, None)),
+        None => writer.remove(&key(service)),
+    }
+}
+
+fn backend(number: u16) -> plan::Backend {
+    let [high, low] = number.to_be_bytes();
+    let local = number % 3 == 0;
+    plan::Backend {
+        address: ([10, 244, high, low], 8080).into(),
+        node: Some(Name::new("far")),
+        local,
+        in_cluster_set: true,
+        in_local_set: local,
+        serving: true,
+    }
+}
+
+fn frontend(kind: FrontendKind, address: SocketAddr) -> plan::Frontend {
+    plan::Frontend {
+        kind,
+        address,
+        policy: Policy::Cluster,
+        source_ranges: None,
+    }
+}
+
+/// A Service with one TCP port at 10.96.0.`octet`.
+fn simple(octet: u8, backends: impl IntoIterator<Item = u16>) -> ServicePlan {
+    let address = SocketAddr::from(([10, 96, 0, octet], 80));
+    let port = PortPlan {
+        name: Name::new("http"),
+        protocol: Protocol::Tcp,
+        family: Family::V4,
+        frontends: vec![frontend(FrontendKind::ClusterIp, address)],
+        backends: backends.into_iter().map(backend).collect(),
+        has_endpoints: true,
+        affinity_seconds: None,
+        scheduler: Scheduler::Random,
+    };
+    ServicePlan {
+        cluster_ips: vec![address.ip()],
+        ports: vec![port],
+        ..ServicePlan::default()
+    }
+}
+
+prop_compose! {
+    /// Addresses come from small pools, so that Services and ports clash and swap.
+    fn any_port()(
+        backends in prop::collection::btree_set(0..8_u16, 0..6),
+        (is_udp, is_local, is_sticky, has_node_port) in any::<(bool, bool, bool, bool)>(),
+        balancer in prop::option::of((1..3_u8, prop::option::of(prop::collection::vec(8..11_u8, 0..3)))),
+        scheduler in prop::sample::select(&[Scheduler::Random, Scheduler::RoundRobin, Scheduler::LeastConnection, Scheduler::Maglev]),
+    ) -> PortPlan {
+        let mut port = simple(0, backends).ports.remove(0);
+        port.frontends.extend(has_node_port.then(|| frontend(FrontendKind::NodePort, ([0; 4], 0).into())));
+        port.frontends.extend(balancer.map(|(octet, lengths)| plan::Frontend {
+            policy: if is_local { Policy::Local } else { Policy::Cluster },
+            source_ranges: lengths.map(|lengths| lengths.into_iter().map(|length| IpNet::new([192, 0, 0, 0].into(), length).unwrap()).collect()),
+            ..frontend(FrontendKind::LoadBalancer, ([10, 96, 0, octet + 10], 0).into())
+        }));
+        PortPlan { protocol: if is_udp { Protocol::Udp } else { Protocol::Tcp }, affinity_seconds: is_sticky.then_some(60), scheduler, ..port }
+    }
+}
+
+prop_compose! {
+    fn any_plan()(octet in 1..4_u8, mut ports in prop::collection::vec(any_port(), 0..3), names in Just(["a", "b", "c"]).prop_shuffle()) -> ServicePlan {
+        let plan = simple(octet, []);
+        for ((port, name), number) in ports.iter_mut().zip(names).zip(80..) {
+            port.name = Name::new(name);
+            port.frontends[0].address.set_ip(plan.cluster_ips[0]);
+            port.frontends.iter_mut().for_each(|frontend| frontend.address.set_port(number));
+        }
+        ServicePlan { ports, ..plan }
+    }
+}
+
+#[derive(Clone, Debug)]
+enum Mishap {
+    None,
+    /// A write fails, and the same agent tries again.
+    Error {
+        after: usize,
+    },
+    /// The agent dies, and another starts.
+    Crash {
+        after: usize,
+    },
+}
+
+fn any_change() -> impl Strategy<Value = (u8, Option<ServicePlan>, Mishap)> {
+    let mishap = prop_oneof![
+        Just(Mishap::None),
+        (0..20_usize).prop_map(|after| Mishap::Error { after }),
+        (0..20_usize).prop_map(|after| Mishap::Crash { after })
+    ];
+    (0..3_u8, prop::option::weighted(0.8, any_plan()), mishap)
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 150, ..ProptestConfig::default() })]
+
+    #[test]
+    fn any_changes_and_stops_end_as_a_fresh_start_would(changes in prop::collection::vec(any_change(), 1..12), gives_up: bool) {
+        let (kernel, mut cluster) = (Shared::default(), BTreeMap::new());
+        // Recording it checks that no frontend ever leads to a missing slot.
+        kernel.lock().history = Some(Vec::new());
+        let mut writer = kernel.start(&cluster);
+        let mut backlog = BTreeSet::new();
+        for (service, plan, mishap) in changes {
+            cluster.remove(&service);
+            cluster.extend(plan.clone().map(|plan| (service, plan)));
+            if let Mishap::Error { after } | Mishap::Crash { after } = mishap {
+                kernel.lock().writes_left = Some(after);
+            }
+            let result = apply(&mut writer, service, plan.as_ref());
+            kernel.lock().writes_left = None;
+            match mishap {
+                Mishap::Crash { .. } => writer = kernel.start(&cluster),
+                // The next change may come before the retry.
+                _ if gives_up => backlog.extend(result.is_err().then_some(service)),
+                _ => apply(&mut writer, service, plan.as_ref()).unwrap(),
+            }
+        }
+        backlog.into_iter().for_each(|service| apply(&mut writer, service, cluster.get(&service)).unwrap());
+        writer.tables.tidy_marks().unwrap();
+
+        let fresh = Shared::default();
+        fresh.start(&cluster);
+        prop_assert_eq!(kernel.lock().canonical(), fresh.lock().canonical());
+        cluster.keys().for_each(|service| apply(&mut writer, *service, None).unwrap());
+        writer.tables.tidy_marks().unwrap();
+        prop_assert_eq!(kernel.lock().canonical(), Kernel::default().canonical());
+    }
+
+    #[test]
+    fn after_each_write_a_connection_gets_an_old_or_a_new_backend(old in any_plan(), new in any_plan()) {
+        let kernel = Shared::default();
+        let mut writer = kernel.start(&[(0, old)].into());
+        let (old_frontends, old_reach) = kernel.lock().view();
+        kernel.lock().history = Some(Vec::new());
+        apply(&mut writer, 0, Some(&new)).unwrap();
+
+        let kernel = kernel.lock();
+        let (new_frontends, new_reach) = kernel.view();
+        for (frontends, reach) in kernel.history.iter().flatten() {
+            prop_assert!(frontends.is_superset(&(&old_frontends & &new_frontends)));
+            prop_assert!(reach.is_subset(&(&old_reach | &new_reach)));
+        }
+    }
+}
+
+#[test]
+fn one_backend_of_five_thousand_changes_in_a_few_writes() {
+    let kernel = Shared::default();
+    let mut writer = kernel.start(&[(0, simple(1, 0..5000))].into());
+    let mut writes_for = |backends: Vec<u16>| {
+        kernel.writes_made_by(|| apply(&mut writer, 0, Some(&simple(1, backends))).unwrap())
+    };
+    assert_eq!(writes_for((0..5000).collect()), 0);
+    assert_eq!(
+        writes_for((0..5001).filter(|number| *number != 7).collect()),
+        1,
+        "a replacement"
+    );
+    assert_eq!(writes_for((0..5001).collect()), 2, "a slot and the count");
+    assert_eq!(
+        writes_for((0..5001).filter(|number| *number != 8).collect()),
+        3,
+        "the hole, the count and the last slot"
+    );
+}
+
+#[test]
+fn a_cluster_ip_keeps_its_frontend_from_a_service_that_names_it_as_external() {
+    let mut usurper = simple(2, [2]);
+    usurper.ports[0].frontends.push(frontend(
+        FrontendKind::ExternalIp,
+        "10.96.0.1:80".parse().unwrap(),
+    ));
+    let contested = FrontendKey::new(
+        proxy_common::net::TCP,
+        (IpAddr::from([10, 96, 0, 1]).into(), 80),
+    );
+    let kernel = Shared::default();
+    let mut writer = kernel.start(&[(0, usurper), (1, simple(1, [1]))].into());
+    let owner = || {
+        kernel
+            .lock()
+            .get::<_, Frontend>("services", &contested)
+            .unwrap()
+            .service_port
+    };
+    assert_eq!(owner(), port_id(&key(1), "http", Protocol::Tcp, Family::V4));
+    apply(&mut writer, 1, None).unwrap();
+    assert_eq!(owner(), port_id(&key(0), "http", Protocol::Tcp, Family::V4));
+}
+
+#[test]
+fn a_service_that_cannot_grow_still_sheds_its_old_backends() {
+    let kernel = Shared::default();
+    kernel.lock().capacities.insert("backends", 3);
+    let mut writer = kernel.start(&[(0, simple(1, [1, 2]))].into());
+    for (service, plan) in [(0, simple(1, [4, 5, 7, 8])), (1, simple(2, [10, 11]))] {
+        let mut rows = ServiceRows::new(&key(service), &plan, None);
+        assert_eq!(
+            writer.shortfall(&rows),
+            Some(Shortfall {
+                table: Table::Backends,
+                needed: 4
+            })
+        );
+        writer.trim(&mut rows);
+        writer.write(&key(service), &rows).unwrap();
+    }
+    let (frontends, reach) = kernel.lock().view();
+    assert_eq!(frontends.len(), 1);
+    assert_eq!(
+        reach
+            .iter()
+            .map(|(_, backend)| backend.address.octets[15])
+            .collect::<Vec<_>>(),
+        [4, 5]
+    );
+}
+
+#[test]
+fn an_audit_undoes_deleted_altered_and_added_entries() {
+    let kernel = Shared::default();
+    let mut writer = kernel.start(&[(0, simple(1, [1, 2, 4]))].into());
+    let intact = kernel.lock().canonical();
+    {
+        let maps = &mut kernel.lock().maps;
+        maps.get_mut("services").unwrap().clear();
+        maps.get_mut("backends")
+            .unwrap()
+            .first_entry()
+            .unwrap()
+            .get_mut()[2] ^= 1;
+        maps.entry("members")
+            .or_default()
+            .insert(bytes_of(&MemberKey::default()).to_vec(), vec![0; 4]);
+    }
+    assert!(!writer.tables.spot_check().unwrap());
+    let repairs: Vec<_> = writer
+        .tables
+        .audit()
+        .unwrap()
+        .into_iter()
+        .filter(|(_, entries)| *entries > 0)
+        .collect();
+    assert_eq!(repairs, [("members", 1), ("backends", 1), ("services", 1)]);
+    assert_eq!(kernel.lock().canonical(), intact);
+}
+
+#[test]
+fn a_large_consistent_hash_moves_only_the_buckets_of_the_backend_that_leaves() {
+    let table = |backends: std::ops::Range<u16>| {
+        let mut plan = simple(1, backends);
+        plan.ports[0].scheduler = Scheduler::Maglev;
+        ServiceRows::new(&key(0), &plan, None).ports.remove(0).sets[Set::Cluster as usize]
+            .backends
+            .clone()
+    };
+    let (before, after) = (table(0..40), table(1..40));
+    let moved: Vec<_> = before
+        .iter()
+        .zip(&after)
+        .filter(|(old, new)| old != new)
+        .collect();
+    assert!(moved.iter().all(|(old, _)| old.address.octets[15] == 0));
+    assert!(
+        moved.len().abs_diff(HASH_BUCKETS as usize / 40) < 80,
+        "{} buckets moved",
+        moved.len()
+    );
+}
