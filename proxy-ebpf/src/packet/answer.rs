@@ -1,20 +1,19 @@
 //! Turning a packet into a TCP reset or an ICMP error for its sender.
 
 use proxy_common::checksum::Sum;
-use proxy_common::net::{ICMP, ICMPV6, Ip, TCP, UDP};
+use proxy_common::net::{ICMP, ICMPV6, TCP, UDP};
 use proxy_common::report::Outcome;
 use proxy_common::tcp::{ACK, RST};
 
 use super::parse::{ICMP_LEN, IPV4_LEN, IpLayer, Shape, TCP_LEN, ports_word};
+use super::sum::{CHUNK_LEN, pseudo_header, sum_chunk};
 use super::{Work, frame};
 use crate::maps::ANSWER_BUDGETS;
 use crate::report;
+use crate::sys;
 use crate::sys::map::Slots;
 use crate::sys::skb::{Skb, Verdict};
-use crate::sys::{self};
 
-/// An error quotes up to this many words of the packet.
-pub const QUOTE_WORDS: usize = 32;
 const HOP_LIMIT: u8 = 64;
 
 /// Senders share this many budgets, by a hash of their address, so that one
@@ -86,15 +85,6 @@ fn spend(cell: u32, per_second: u64) -> bool {
     allowed
 }
 
-#[inline(always)]
-fn pseudo_header(source: Ip, destination: Ip, protocol: u8, len: u32) -> Sum {
-    Sum::default()
-        .with_ip(source)
-        .with_ip(destination)
-        .with(u32::from(protocol).to_be())
-        .with(len.to_be())
-}
-
 subprogram! {
     /// Writes the header of an answer to `ip` in its place.
     fn write_answer_header(skb: Skb, ip: &IpLayer, protocol: u32, payload_len: u32) -> Option<()> {
@@ -129,10 +119,10 @@ subprogram! {
 }
 
 subprogram! {
-    /// `kind` and `detail` are the two words of the ICMP header.
+    /// `kind` and `detail` are the two words of the ICMP header. It quotes one chunk.
     fn become_error(skb: Skb, work: &mut Work, kind: u32, detail: u32) -> Option<()> {
         let ip = &work.packet.ip;
-        let end = ip.end.min(ip.start + size_of_val(&work.quote) as u32);
+        let end = ip.end.min(ip.start + CHUNK_LEN);
         skb.set_len(end)?;
         if matches!(ip.protocol, TCP | UDP) {
             // The packet may still be marked for a device to finish this checksum,
@@ -140,24 +130,15 @@ subprogram! {
             // that finishing leaves as it is: minus half the sum of the rest.
             let field = ip.transport_checksum().offset;
             skb.store(field, &0_u16)?;
-            let rest = sum_bytes(skb, &mut work.quote, ip.transport, end)? as u16;
+            let rest = sum_chunk(skb, &mut work.chunk, ip.transport, end)? as u16;
             skb.store(field, &(!rest).rotate_right(1))?;
         }
         let len = ICMP_LEN + end - ip.start;
         let (protocol, sum) = if ip.is_v4() { (ICMP, Sum::default()) } else { (ICMPV6, pseudo_header(ip.destination, ip.source, ICMPV6, len)) };
-        let checksum = sum.with(kind).with(detail).with(sum_bytes(skb, &mut work.quote, ip.start, end)?).checksum();
+        let checksum = sum.with(kind).with(detail).with(sum_chunk(skb, &mut work.chunk, ip.start, end)?).checksum();
 
         skb.insert_before_ip_header(ip.fixed_len() + ICMP_LEN)?;
         write_answer_header(skb, ip, protocol.into(), len)?;
         skb.store(ip.start + ip.fixed_len(), &[kind | bytemuck::cast::<_, u32>([0, checksum]), detail])
-    }
-}
-
-subprogram! {
-    /// The folded sum of the packet from `start` to `end`.
-    fn sum_bytes(skb: Skb, buffer: &mut [u32; QUOTE_WORDS], start: u32, end: u32) -> Option<u32> {
-        *buffer = [0; QUOTE_WORDS];
-        skb.load_into(start, buffer, end.wrapping_sub(start))?;
-        Some(buffer.iter().fold(Sum::default(), |sum, word| sum.with(*word)).folded().into())
     }
 }

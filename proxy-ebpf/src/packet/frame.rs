@@ -35,20 +35,22 @@ const BOUNCE_MARK: u16 = u16::from_ne_bytes([0x02, 0xeb]);
 
 /// What the source address of a bounced frame carries.
 pub struct Bounced {
-    /// If not zero, this is a copy of a fragment whose first `cut` bytes of
+    /// If not zero, this is a copy of a datagram whose first `cut` bytes of
     /// payload have been sent already.
     pub cut: u16,
+    /// The id of its fragments, if it was whole.
+    pub id: u16,
 }
 
 #[inline(always)]
 pub fn bounced(skb: Skb) -> Option<Bounced> {
-    let [_, _, _, mark, cut, _]: [u16; 6] = bytemuck::cast(skb.peek::<3>(0)?);
-    (mark == BOUNCE_MARK).then_some(Bounced { cut })
+    let [_, _, _, mark, cut, id]: [u16; 6] = bytemuck::cast(skb.peek::<3>(0)?);
+    (mark == BOUNCE_MARK).then_some(Bounced { cut, id })
 }
 
 #[inline(always)]
-pub fn mark_bounced(skb: Skb, Bounced { cut }: Bounced) -> Option<()> {
-    skb.store(0, &[0, 0, 0, BOUNCE_MARK, cut, 0, skb.ether_type() as u16])
+pub fn mark_bounced(skb: Skb, Bounced { cut, id }: Bounced) -> Option<()> {
+    skb.store(0, &[0, 0, 0, BOUNCE_MARK, cut, id, skb.ether_type() as u16])
 }
 
 #[inline(always)]
@@ -64,7 +66,7 @@ subprogram! {
     /// Sends one of the node's own packets to loopback ingress. That sheds the
     /// route and the conntrack entry that it was given for the Service address.
     pub fn bounce(skb: Skb, ip_start: u32) -> Verdict {
-        match ensure_ethernet(skb, ip_start).and_then(|()| mark_bounced(skb, Bounced { cut: 0 })) {
+        match ensure_ethernet(skb, ip_start).and_then(|()| mark_bounced(skb, Bounced { cut: 0, id: 0 })) {
             Some(()) => skb.redirect_into(LOOPBACK_INDEX),
             None => Verdict::DROP,
         }

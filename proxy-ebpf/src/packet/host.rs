@@ -63,11 +63,15 @@ fn request(skb: Skb, work: &mut Work, mut hit: Hit) -> Verdict {
     match find_next_hop(skb, hit.flow, len, &mut work.next_hop) {
         Some(FITS) => {}
         Some(mtu) => {
-            if split::keep_head(skb, &mut work.packet.ip, mtu).is_none() {
+            let Some(cut) = split::cut_for(skb, work, mtu) else {
                 report::count(Outcome::TooBig);
                 return answer::too_big(skb, work, mtu);
-            }
-            if find_next_hop(skb, hit.flow, 0, &mut work.next_hop).is_none() {
+            };
+            if split::keep_head(skb, work, cut)
+                .and_then(|()| find_next_hop(skb, hit.flow, 0, &mut work.next_hop))
+                .is_none()
+            {
+                report::count(Outcome::RewriteFailed);
                 return Verdict::DROP;
             }
         }

@@ -14,6 +14,7 @@ mod parse;
 mod rewrite;
 mod screen;
 mod split;
+mod sum;
 mod track;
 
 use proxy_common::flow::Flow;
@@ -45,8 +46,7 @@ pub struct Work {
     pub draft: Flow,
     claim: Claim,
     next_hop: NextHop,
-    /// The part of a packet that an ICMP error quotes.
-    quote: [u32; answer::QUOTE_WORDS],
+    chunk: sum::Chunk,
     now: Moment,
     /// The packet is one of the node's own, on the loopback device.
     from_host: u8,
@@ -81,7 +81,7 @@ pub fn on_loopback(skb: Skb) -> Verdict {
     let Some(bounced) = frame::bounced(skb) else {
         return Verdict::NEXT;
     };
-    if bounced.cut != 0 && !split::keep_tail(skb, bounced.cut.into()) {
+    if bounced.cut != 0 && split::keep_tail(skb, bounced.cut.into(), bounced.id.into()).is_none() {
         return Verdict::DROP;
     }
     read(skb, Framing::Ethernet, true).map_or(Verdict::DROP, |work| {

@@ -72,6 +72,12 @@ impl IpLayer {
         self.fragment_offset != 0 || self.more_fragments != 0
     }
 
+    /// IPv4 tells datagrams apart by their protocol too.
+    #[inline(always)]
+    pub fn set_fragment_id(&mut self, id: u16) {
+        self.fragment_id = u32::from(self.protocol) << 16 | u32::from(id);
+    }
+
     /// The length of the header without options or extensions.
     #[inline(always)]
     pub const fn fixed_len(&self) -> u32 {
@@ -246,8 +252,7 @@ fn read_v4(skb: Skb, ip: &mut IpLayer) -> Option<u32> {
     ip.destination = Ip::from_v4(u32::from_ne_bytes(header.dst_addr));
     ip.transport = ip.start + header_len;
     ip.protocol = header.proto;
-    // IPv4 tells datagrams apart by their protocol too.
-    ip.fragment_id = u32::from(header.proto) << 16 | u32::from(header.id());
+    ip.set_fragment_id(header.id());
     ip.fragment_offset = header.frag_offset() * 8;
     ip.more_fragments = header.frag_flags() & MORE_FRAGMENTS;
     (header.version() == 4 && header_len >= IPV4_LEN).then_some(header.tot_len().into())

@@ -254,6 +254,18 @@ impl Skb {
         .then_some(())
     }
 
+    /// Adds zeros after the fixed part of the IP header.
+    #[inline(always)]
+    pub fn insert_after_ip_header(self, len: u32) -> Option<()> {
+        helper!(bpf_skb_adjust_room(
+            self,
+            len.cast_signed(),
+            BPF_ADJ_ROOM_NET,
+            0
+        ))
+        .then_some(())
+    }
+
     /// Removes up to 4095 bytes after the fixed part of the IP header.
     #[inline(always)]
     pub fn remove_after_ip_header(self, len: u32) -> Option<()> {

@@ -98,10 +98,11 @@ impl State {
             network = Network::read(&mut self.netlink)?;
             self.metrics
                 .note_repairs("map_entry", "devices", self.devices.audit()?);
-            // Before the programs that read it.
+            // Before the programs that read it. A route may lead to any device, hooked or not.
             let devices: BTreeMap<_, _> = network
-                .hooked()
-                .map(|(link, _)| (link.index, network.device(link, &self.detect)))
+                .links
+                .iter()
+                .map(|link| (link.index, network.device(link, &self.detect)))
                 .collect();
             self.devices.replace(&devices)?;
         }
