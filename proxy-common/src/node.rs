@@ -71,11 +71,24 @@ coded! {
         /// The [`Moment`] until which detours hold. The agent keeps renewing
         /// it, so an ejection ends by itself if the agent dies.
         DetourLease = 1 as "detour lease",
+        /// The [`Moment`] until which the packet path drops the SYNs that would
+        /// open a flow, so that none is caught between two flow tables.
+        HoldNew = 2 as "hold new",
+        /// The [`Moment`] until which it drops every packet of a Service's TCP
+        /// flow, while those are handed over to netfilter.
+        HoldAll = 3 as "hold all",
     }
 }
 
-/// The longest that the detour lease is granted for.
-pub const DETOUR_LEASE: u32 = 10 * SECOND;
+/// The longest that a signal's lease is granted for.
+pub const LONGEST_LEASE: u32 = 10 * SECOND;
+
+/// Whether a signal's value is a lease that is running. Zero is none.
+#[inline(always)]
+pub const fn lease_holds(value: u32, now: Moment) -> bool {
+    // The agent's clock may be a little ahead of the reader's.
+    value != 0 && now.is_before(Moment { millis: value }, LONGEST_LEASE + SECOND)
+}
 
 stored! { 48,
     /// Value of `devices`, by interface index.

@@ -37,6 +37,8 @@ coded! {
         RateLimited = 13 as "rate_limited",
         /// Served, but the client's backend could not be remembered.
         AffinityFull = 14 as "affinity_full",
+        /// Dropped, for TCP to send again: the flow table is being replaced or handed over.
+        Held = 20 as "held",
     }
 }
 

@@ -7,7 +7,7 @@ use proxy_common::filter::{FLOW_CELLS, FlowCount, MARK_WORDS, Mark};
 use proxy_common::flow::{Flow, FlowKey, FlowRef};
 use proxy_common::net::Ip;
 use proxy_common::node::{
-    DETOUR_LEASE, Device, HANDSHAKE_CELLS, Handshake, NodeAddress, Settings, Signal, SignalValue,
+    Device, HANDSHAKE_CELLS, Handshake, NodeAddress, Settings, Signal, SignalValue, lease_holds,
 };
 use proxy_common::report::{Decision, OUTCOME_SLOTS, TraceLease};
 use proxy_common::service::{
@@ -129,13 +129,8 @@ pub fn epoch() -> u32 {
 }
 
 #[inline(always)]
-pub fn detours_hold(now: Moment) -> bool {
-    now.is_before(
-        Moment {
-            millis: signal(Signal::DetourLease),
-        },
-        2 * DETOUR_LEASE,
-    )
+pub fn is_leased(lease: Signal, now: Moment) -> bool {
+    lease_holds(signal(lease), now)
 }
 
 /// Positions that go round a table.

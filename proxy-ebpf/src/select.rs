@@ -2,6 +2,7 @@
 
 use proxy_common::filter::Mark;
 use proxy_common::net::{Ip, Tuple};
+use proxy_common::node::Signal;
 use proxy_common::report::{Decision, Outcome};
 use proxy_common::service::{
     Affinity, AffinityKey, Backend, BackendKey, COMPARED_BACKENDS, Frontend, FrontendKey,
@@ -110,8 +111,9 @@ impl Choice {
     /// Chooses `decision.backend` from `set`, or says why there is none.
     #[inline(always)]
     pub fn choose(&mut self, set: Set, now: Moment) -> Result<(), Outcome> {
-        let detours =
-            set == Set::Cluster && self.frontend.detour_backends != 0 && maps::detours_hold(now);
+        let detours = set == Set::Cluster
+            && self.frontend.detour_backends != 0
+            && maps::is_leased(Signal::DetourLease, now);
         let set = if detours { Set::Detour } else { set };
         self.decision.set = set as u8;
         self.decision.service_port = self.frontend.service_port;

@@ -6,6 +6,7 @@ pub mod agent;
 pub mod cli;
 pub mod config;
 mod document;
+mod ejection;
 pub mod hooks;
 pub mod http;
 pub mod kernel;

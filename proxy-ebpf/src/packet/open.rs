@@ -2,7 +2,7 @@
 
 use proxy_common::flow::{Flow, FlowKind, Form, Tenure};
 use proxy_common::net::{TCP, UDP};
-use proxy_common::node::Device;
+use proxy_common::node::{Device, Signal};
 use proxy_common::policy::{self, Client};
 use proxy_common::report::{Decision, Outcome};
 use proxy_common::service::{PortId, Scheduler};
@@ -98,6 +98,9 @@ subprogram! {
         let Some(settings) = maps::settings() else { return Outcome::MissingBackend };
         let client = Client { source: settings.detect(draft.client, from_pod_device), is_host: work.from_host != 0 };
         let route = policy::route(&choice.frontend, client, settings.masquerade_all != 0);
+if draft.protocol == TCP && maps::is_leased(Signal::HoldNew, work.now) {
+            return Outcome::Held;
+        }
         if let Err(outcome) = choice.choose(route.set, work.now) {
             return outcome;
         }

@@ -3,14 +3,15 @@
 use network_types::ip::{Ipv4Hdr, Ipv6Hdr};
 use proxy_common::checksum::Sum;
 use proxy_common::flow::{Flow, Form};
-use proxy_common::net::{Ip, Tuple};
+use proxy_common::net::{Ip, TCP, Tuple};
+use proxy_common::node::Signal;
 use proxy_common::report::Outcome;
 
 use super::Work;
 use super::parse::{IpLayer, Packet, Shape, ports_word};
 use crate::flows::index::Hit;
-use crate::report;
 use crate::sys::skb::{Skb, Verdict};
+use crate::{maps, report};
 
 /// Puts the packet in `form`, in the direction that it is going, and then
 /// returns `onward`'s verdict.
@@ -22,6 +23,10 @@ pub fn translate(
     form: Form,
     onward: impl FnOnce(&Work) -> Verdict,
 ) -> Verdict {
+    if hit.flow.protocol == TCP && maps::is_leased(Signal::HoldAll, work.now) {
+        report::count(Outcome::Held);
+        return Verdict::DROP;
+    }
     aim(hit.flow, form, hit.is_request, &mut work.target);
     if hit.is_intact() && rewrite_packet(skb, &work.packet, &work.target).is_some() {
         onward(work)

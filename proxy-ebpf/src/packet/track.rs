@@ -2,6 +2,7 @@
 
 use proxy_common::flow::{Flow, FlowKind, Form, Tenure};
 use proxy_common::net::{TCP, UDP};
+use proxy_common::node::Signal;
 use proxy_common::service::{MemberKey, PortId};
 use proxy_common::tcp::TcpState;
 
@@ -35,7 +36,7 @@ subprogram! {
             !keeps_backend(work, flow)
         } else {
             work.avoids_port = (flow.tenure == Tenure::Contested as u8).into();
-            let is_ejected = || EJECTED.entry(&flow.node).is_some() && maps::detours_hold(work.now);
+            let is_ejected = || EJECTED.entry(&flow.node).is_some() && maps::is_leased(Signal::DetourLease, work.now);
             // An unanswered flow binds only the SYN that began it.
             let is_another_syn = flow.tcp.after_syn != work.packet.segment.seq.wrapping_add(1);
             flow.tcp.state() == TcpState::SynSent && (work.avoids_port != 0 || is_another_syn || is_ejected())

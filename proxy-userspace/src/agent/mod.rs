@@ -11,19 +11,21 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
+use futures::future::OptionFuture;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{mpsc, watch};
-use tokio::time::MissedTickBehavior;
+use tokio::time::{Interval, MissedTickBehavior};
 
 use self::kernel::Kernel;
 use self::services::Services;
 use crate::config::Config;
+use crate::ejection::{self, Ejector};
 use crate::hooks::{self, Report};
 use crate::http::{self, Health, HealthCheckPorts};
 use crate::kernel::PinDir;
 use crate::metrics::{Metrics, SyncKind};
 use crate::model::{Event, Model};
-use crate::source;
+use crate::source::{self, NodeDirectory};
 
 /// What `/readyz` waits for.
 const FIRST_SYNC: &str = "sync";
@@ -70,13 +72,13 @@ pub async fn run(config: Config) -> Result<()> {
         ranges_are_stale: true,
         is_proven: false,
         last_error: None,
+        nodes: source.nodes,
+        ejector: None,
     };
     agent.on_network();
     let mut inquiries = inquiry::listen(agent.config.pin_dir.clone());
-    let mut ticks = tokio::time::interval(TICK);
-    ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    let (mut ticks, mut polls) = (every(TICK), every(ejection::POLL_INTERVAL));
     loop {
-        // After an error, only the tick tries again.
         let step = tokio::select! {
             biased;
             reason = &mut stop => {
@@ -84,6 +86,10 @@ pub async fn run(config: Config) -> Result<()> {
                 return Ok(());
             }
             _ = ticks.tick() => agent.on_tick(),
+            _ = polls.tick(), if agent.ejector.is_some() => agent.with_ejector(Ejector::poll),
+            Some(finding) = OptionFuture::from(agent.ejector.as_mut().map(Ejector::finding)) => {
+                agent.with_ejector(|ejector, model| ejector.conclude(finding, model))
+            }
             changed = agent.reports.changed() => {
                 changed.context("the device follower has stopped")?;
                 agent.on_network();
@@ -112,6 +118,12 @@ pub fn cleanup(config: &Config) -> Result<()> {
     let pins = claim_pins(config)?;
     hooks::detach_all(&pins)?;
     pins.clear()
+}
+
+fn every(period: Duration) -> Interval {
+    let mut interval = tokio::time::interval(period);
+    interval.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    interval
 }
 
 fn claim_pins(config: &Config) -> Result<PinDir> {
@@ -158,6 +170,9 @@ struct Agent {
     /// A connection has gone through the datapath.
     is_proven: bool,
     last_error: Option<String>,
+    nodes: NodeDirectory,
+    /// From the first sync on, unless it is turned off.
+    ejector: Option<Ejector>,
 }
 
 impl Agent {
@@ -174,6 +189,21 @@ impl Agent {
         let proof = self.prove();
         self.sync().and(self.kernel.check())?;
         proof.inspect(|()| self.last_error = None)
+    }
+
+    fn with_ejector(
+        &mut self,
+        act: impl FnOnce(&mut Ejector, &mut Model) -> Result<()>,
+    ) -> Result<()> {
+        let Some(ejector) = &mut self.ejector else {
+            return Ok(());
+        };
+        act(ejector, &mut self.model).context("can't follow the other nodes")?;
+        if self.model.has_dirty() {
+            self.sync()
+        } else {
+            Ok(())
+        }
     }
 
     fn prove(&mut self) -> Result<()> {
@@ -217,6 +247,14 @@ impl Agent {
                 &self.reports.borrow().network,
             )?;
             self.services.set_node_port_addresses(node_port_addresses);
+        }
+        if self.config.node_ejection && self.ejector.is_none() {
+            self.ejector = Some(Ejector::start(
+                &self.kernel.datapath.maps,
+                self.nodes.clone(),
+                self.metrics.clone(),
+                &mut self.model,
+            )?);
         }
         let written =
             self.services

@@ -11,7 +11,7 @@ use anyhow::{Context, Result, bail, ensure};
 use aya::{Ebpf, EbpfLoader, VerifierLogLevel};
 use proxy_common::LAYOUT_VERSION;
 use proxy_common::flow::KEYS_PER_FLOW;
-use proxy_common::node::Settings;
+use proxy_common::node::{Settings, Signal};
 
 use super::capacity::{self, Limits, Table};
 use super::maps::{self, Maps};
@@ -154,6 +154,7 @@ impl Datapath {
             .map(Map::new)
             .transpose()?;
         if let Some(old) = &old_flows {
+            datapath.maps.lease(Signal::HoldNew)?;
             flows::adopt(old, &datapath.programs)?;
         }
 
@@ -220,9 +221,12 @@ impl Datapath {
     /// Call once the programs are on every hook. Takes over the flows that the
     /// old ones opened in the meantime, if the flow table was replaced.
     pub fn finish_switch(&mut self) -> Result<()> {
-        self.old_flows
+        let adopted = self
+            .old_flows
             .take()
-            .map_or(Ok(()), |old| flows::adopt(&old, &self.programs))
+            .map_or(Ok(()), |old| flows::adopt(&old, &self.programs));
+        self.maps.end_lease(Signal::HoldNew)?;
+        adopted
     }
 }
 

@@ -9,7 +9,9 @@ use proxy_common::LAYOUT_VERSION;
 use proxy_common::filter::FlowCount;
 use proxy_common::flow::{Flow, FlowKey, FlowKind, FlowRef};
 use proxy_common::net::Ip;
-use proxy_common::node::{Device, Handshake, NodeAddress, Settings, Signal, SignalValue};
+use proxy_common::node::{
+    Device, Handshake, LONGEST_LEASE, NodeAddress, Settings, Signal, SignalValue, lease_holds,
+};
 use proxy_common::report::{Outcome, TraceLease};
 use proxy_common::service::{
     Affinity, AffinityKey, Backend, BackendKey, ClusterIp, Frontend, FrontendKey, Load, Member,
@@ -112,7 +114,7 @@ impl Maps {
         })
     }
 
-    pub fn signal(&self, signal: Signal) -> io::Result<u32> {
+    fn signal(&self, signal: Signal) -> io::Result<u32> {
         Ok(self
             .signals
             .get(&(signal as u32))?
@@ -120,8 +122,21 @@ impl Maps {
             .value)
     }
 
-    pub fn set_signal(&self, signal: Signal, value: u32) -> io::Result<()> {
+    fn set_signal(&self, signal: Signal, value: u32) -> io::Result<()> {
         self.signals.put(&(signal as u32), &SignalValue { value })
+    }
+
+    /// Starts or renews a lease, which ends by itself if this process dies.
+    pub fn lease(&self, signal: Signal) -> io::Result<()> {
+        self.set_signal(signal, super::now().plus(LONGEST_LEASE).millis | 1)
+    }
+
+    pub fn end_lease(&self, signal: Signal) -> io::Result<()> {
+        self.set_signal(signal, 0)
+    }
+
+    pub fn is_leased(&self, signal: Signal) -> io::Result<bool> {
+        Ok(lease_holds(self.signal(signal)?, super::now()))
     }
 
     /// Makes each UDP flow check its backend on its next packet.

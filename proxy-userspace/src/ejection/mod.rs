@@ -1,0 +1,403 @@
+//! Noticing a dead node long before Kubernetes does.
+//!
+//! An unanswered handshake only raises a suspicion, since a NetworkPolicy or a
+//! full accept queue looks the same. Probes of the node confirm it. Only a node
+//! that has answered one before can be ejected, since a firewall looks the same.
+
+mod handshakes;
+mod probe;
+
+use std::collections::{HashMap, HashSet};
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use proxy_common::node::Signal;
+use proxy_common::service::NodeId;
+use tokio::task::JoinSet;
+use tokio::time::sleep;
+
+use self::handshakes::Handshakes;
+use self::probe::Contact;
+use crate::kernel::{self, Maps};
+use crate::metrics::Metrics;
+use crate::model::{Model, NodeName};
+use crate::source::NodeDirectory;
+use crate::writer::node_id;
+
+/// How often the handshakes are looked at.
+pub const POLL_INTERVAL: Duration = Duration::from_millis(50);
+/// How long a node that never answered is left before it is asked again.
+const MUTE_REST: Duration = Duration::from_secs(30);
+/// How long a node that has been cleared is left, so that a client that is
+/// simply blocked causes no more than a trickle of probes.
+const CLEARED_REST: Duration = Duration::from_millis(200);
+const RETURN_INTERVAL: Duration = Duration::from_millis(500);
+/// How often the list of nodes is read from the model again.
+const CENSUS_INTERVAL: Duration = Duration::from_secs(10);
+/// Nodes that are met although they aren't in use. With zone hints, all of those
+/// in use can die together, and something must still bear witness.
+const SPARE_WITNESSES: usize = 3;
+const MOST_WITNESSES: usize = 8;
+
+#[derive(Clone, Copy, Debug)]
+enum Standing {
+    /// Its addresses are being looked up and tried.
+    Unmet,
+    Mute {
+        until: Instant,
+    },
+    Trusted {
+        contact: Contact,
+        rests_until: Instant,
+    },
+    Suspected {
+        contact: Contact,
+        overdue_cells: usize,
+    },
+    Ejected,
+}
+
+/// The end of a probing task.
+pub enum Finding {
+    Met(Option<Contact>),
+    Verdict { is_dead: bool },
+}
+
+pub struct Ejector {
+    handshakes: Handshakes,
+    maps: Maps,
+    directory: NodeDirectory,
+    metrics: Arc<Metrics>,
+    /// Every other node that has an endpoint.
+    names: HashMap<NodeId, NodeName>,
+    next_census: Instant,
+    standings: HashMap<NodeId, Standing>,
+    tasks: JoinSet<(NodeId, Finding)>,
+    running: HashMap<NodeId, tokio::task::AbortHandle>,
+}
+
+impl Ejector {
+    /// Call it before the first sync, once the model is whole. Nodes that the last
+    /// agent had ejected stay so, as they could never earn this one's trust.
+    pub fn start(
+        maps: &Maps,
+        directory: NodeDirectory,
+        metrics: Arc<Metrics>,
+        model: &mut Model,
+    ) -> Result<Self> {
+        let mut ejector = Self {
+            handshakes: Handshakes::open(maps)?,
+            maps: maps.clone(),
+            directory,
+            metrics,
+            names: census(model),
+            next_census: Instant::now(),
+            standings: HashMap::new(),
+            tasks: JoinSet::new(),
+            running: HashMap::new(),
+        };
+        let holds = maps.is_leased(Signal::DetourLease)?;
+        for (node, _) in maps.ejected.entries()?.into_iter().filter(|_| holds) {
+            if ejector.names.contains_key(&node) {
+                ejector.await_return(node, None);
+            }
+        }
+        ejector.publish(model)?;
+        Ok(ejector)
+    }
+
+    /// Call it every [`POLL_INTERVAL`].
+    pub fn poll(&mut self, model: &mut Model) -> Result<()> {
+        let (now, standings) = (Instant::now(), &self.standings);
+        let patience = |node| match standings.get(&node) {
+            Some(Standing::Trusted { contact, .. } | Standing::Suspected { contact, .. }) => {
+                contact.patience().as_millis() as u32
+            }
+            // No suspicion can come of it, and the cell is of more use empty.
+            Some(Standing::Mute { .. } | Standing::Ejected) => 0,
+            None if !self.names.contains_key(&node) => 0,
+            Some(Standing::Unmet) | None => u32::MAX,
+        };
+        let reading = self.handshakes.read(kernel::now(), patience, |node| {
+            matches!(standings.get(&node), Some(Standing::Suspected { .. }))
+        });
+
+        let is_known = reading
+            .in_use
+            .iter()
+            .all(|node| self.names.contains_key(node));
+        let is_due = now >= self.next_census
+            && !(reading.in_use.is_empty() && model.facts().ejected.is_empty());
+        if !is_known || is_due {
+            self.take_census(model)?;
+        }
+        for node in reading.in_use {
+            self.meet(node);
+        }
+        for node in reading.overdue {
+            self.suspect(node, 1, model);
+        }
+        if !model.facts().ejected.is_empty() {
+            self.maps.lease(Signal::DetourLease)?;
+        }
+        Ok(())
+    }
+
+    /// Resolves when a probing task ends. Pass the result to [`Self::conclude`].
+    pub async fn finding(&mut self) -> (NodeId, Finding) {
+        loop {
+            match self.tasks.join_next().await {
+                Some(Ok(finding)) => return finding,
+                Some(Err(_aborted)) => {}
+                None => std::future::pending().await,
+            }
+        }
+    }
+
+    pub fn conclude(
+        &mut self,
+        (node, finding): (NodeId, Finding),
+        model: &mut Model,
+    ) -> Result<()> {
+        let (Some(standing), Some(name)) = (
+            self.standings.get(&node).copied(),
+            self.names.get(&node).cloned(),
+        ) else {
+            return Ok(());
+        };
+        self.running.remove(&node);
+        let now = Instant::now();
+        match (standing, finding) {
+            (_, Finding::Met(contact)) => {
+                let met = contact.map_or(
+                    Standing::Mute {
+                        until: now + MUTE_REST,
+                    },
+                    |contact| Standing::Trusted {
+                        contact,
+                        rests_until: now,
+                    },
+                );
+                self.standings.insert(node, met);
+                if matches!(standing, Standing::Ejected) {
+                    tracing::info!(node = %name, "the node answers again, and is taken back");
+                    return self.publish(model);
+                }
+            }
+            // Cells are shared, so a stray answer proves little. As many as went
+            // unanswered prove that it is only the probe that is blocked.
+            (
+                Standing::Suspected {
+                    contact,
+                    overdue_cells,
+                },
+                Finding::Verdict { is_dead },
+            ) if is_dead && self.handshakes.answered(node) < overdue_cells.max(1) => {
+                tracing::warn!(node = %name, "ejected: the node has stopped answering at {}, while others answer", contact.address);
+                self.metrics.ejections.inc();
+                self.await_return(node, Some(contact));
+                // Nodes die together, and a quiet client would find them one by one.
+                for other in self.standings.keys().copied().collect::<Vec<_>>() {
+                    self.suspect(other, 0, model);
+                }
+                return self.publish(model);
+            }
+            (Standing::Suspected { contact, .. }, Finding::Verdict { .. }) => {
+                self.standings.insert(
+                    node,
+                    Standing::Trusted {
+                        contact,
+                        rests_until: now + CLEARED_REST,
+                    },
+                );
+            }
+            (_, Finding::Verdict { .. }) => {}
+        }
+        Ok(())
+    }
+
+    fn take_census(&mut self, model: &mut Model) -> Result<()> {
+        self.names = census(model);
+        self.next_census = Instant::now() + CENSUS_INTERVAL;
+        self.standings
+            .retain(|node, _| self.names.contains_key(node));
+        self.running
+            .extract_if(|node, _| !self.names.contains_key(node))
+            .for_each(|(_, task)| task.abort());
+        // The map's order differs on each node, which spreads the choice.
+        let wanted = (2 * SPARE_WITNESSES)
+            .saturating_sub(self.standings.len())
+            .min(SPARE_WITNESSES);
+        let spare: Vec<_> = self
+            .names
+            .keys()
+            .copied()
+            .filter(|node| !self.standings.contains_key(node))
+            .take(wanted)
+            .collect();
+        spare.into_iter().for_each(|node| self.meet(node));
+        self.publish(model)
+    }
+
+    fn spawn(
+        &mut self,
+        node: NodeId,
+        standing: Standing,
+        task: impl Future<Output = Finding> + Send + 'static,
+    ) {
+        self.standings.insert(node, standing);
+        self.running
+            .insert(node, self.tasks.spawn(async move { (node, task.await) }));
+    }
+
+    fn meet(&mut self, node: NodeId) {
+        let is_due = match self.standings.get(&node) {
+            None => true,
+            Some(Standing::Mute { until }) => Instant::now() >= *until,
+            Some(_) => false,
+        };
+        if let Some(name) = self.names.get(&node).cloned().filter(|_| is_due) {
+            let directory = self.directory.clone();
+            self.spawn(node, Standing::Unmet, async move {
+                Finding::Met(look_up_and_meet(&directory, &name).await)
+            });
+        }
+    }
+
+    fn suspect(&mut self, node: NodeId, cells: usize, model: &Model) {
+        match self.standings.get_mut(&node) {
+            Some(Standing::Suspected { overdue_cells, .. }) => *overdue_cells += cells,
+            Some(&mut Standing::Trusted {
+                contact,
+                rests_until,
+            }) => {
+                let witnesses = self.witnesses(node, model);
+                self.spawn(
+                    node,
+                    Standing::Suspected {
+                        contact,
+                        overdue_cells: cells,
+                    },
+                    async move {
+                        tokio::time::sleep_until(rests_until.into()).await;
+                        Finding::Verdict {
+                            is_dead: probe::is_dead(contact, witnesses).await,
+                        }
+                    },
+                );
+            }
+            _ => {}
+        }
+    }
+
+    fn witnesses(&self, suspect: NodeId, model: &Model) -> Vec<SocketAddr> {
+        let others = self.standings.iter().filter(|(node, _)| **node != suspect);
+        let mut nodes: Vec<_> = others
+            .filter_map(|(_, standing)| match standing {
+                Standing::Trusted { contact, .. } | Standing::Suspected { contact, .. } => {
+                    Some(contact.address)
+                }
+                _ => None,
+            })
+            .collect();
+        fastrand::shuffle(&mut nodes);
+        model
+            .facts()
+            .api_servers
+            .iter()
+            .copied()
+            .chain(nodes.into_iter().take(MOST_WITNESSES))
+            .collect()
+    }
+
+    fn await_return(&mut self, node: NodeId, contact: Option<Contact>) {
+        let (directory, name) = (self.directory.clone(), self.names[&node].clone());
+        // It may come back at its old address, which needs no API server, or at a new one.
+        let at_old_address = async move {
+            let Some(contact) = contact else {
+                return std::future::pending().await;
+            };
+            // Two answers in a row, so that a flapping node isn't taken back at once.
+            let mut answers = 0;
+            while answers < 2 {
+                sleep(RETURN_INTERVAL).await;
+                answers = if probe::answers(contact).await {
+                    answers + 1
+                } else {
+                    0
+                };
+            }
+            contact
+        };
+        let looked_up = async move {
+            loop {
+                sleep(if contact.is_some() {
+                    CENSUS_INTERVAL
+                } else {
+                    RETURN_INTERVAL
+                })
+                .await;
+                if let Some(found) = look_up_and_meet(&directory, &name).await {
+                    return found;
+                }
+            }
+        };
+        self.spawn(node, Standing::Ejected, async move {
+            Finding::Met(Some(tokio::select! { contact = at_old_address => contact, contact = looked_up => contact }))
+        });
+    }
+
+    /// Tells the kernel and the model which nodes are ejected.
+    fn publish(&mut self, model: &mut Model) -> Result<()> {
+        let is_ejected =
+            |node: &NodeId| matches!(self.standings.get(node), Some(Standing::Ejected));
+        let ejected: HashSet<_> = self
+            .standings
+            .keys()
+            .filter(|node| is_ejected(node))
+            .collect();
+        self.metrics.ejected_nodes.set(ejected.len() as i64);
+        model.set_ejected(
+            ejected
+                .iter()
+                .map(|node| self.names[node].clone())
+                .collect(),
+        );
+        for (node, _) in self
+            .maps
+            .ejected
+            .entries()?
+            .iter()
+            .filter(|(node, _)| !is_ejected(node))
+        {
+            self.maps.ejected.remove(node)?;
+        }
+        for node in ejected {
+            self.maps.ejected.put(node, &1)?;
+            self.maps.lease(Signal::DetourLease)?;
+        }
+        Ok(())
+    }
+}
+
+async fn look_up_and_meet(directory: &NodeDirectory, name: &NodeName) -> Option<Contact> {
+    probe::meet(&directory.addresses(name.as_str()).await.ok()?).await
+}
+
+fn census(model: &Model) -> HashMap<NodeId, NodeName> {
+    let slices = model
+        .keys()
+        .filter_map(|key| model.get(key))
+        .flat_map(|(_, slices)| slices);
+    let names: HashSet<_> = slices
+        .flat_map(|slice| &slice.endpoints)
+        .filter_map(|endpoint| endpoint.node.as_ref())
+        .collect();
+    names
+        .into_iter()
+        .filter(|name| **name != model.facts().name)
+        .map(|name| (node_id(name.as_str()), name.clone()))
+        .collect()
+}
