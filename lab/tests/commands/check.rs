@@ -1,0 +1,191 @@
+//! `check`, on a sound node and on one with every fault that a namespace can have.
+
+use std::fs;
+
+use anyhow::{Context, Result, ensure};
+use aya::programs::tc::TcAttachOptions;
+use aya::programs::{LinkOrder, SchedClassifier, TcAttachType};
+use lab::suite::Scenario;
+use lab::{Cluster, Cni, Config, Node, Proxy, Source, eventually, program, scenario};
+use serde_json::{Value, json};
+
+use crate::{attempt, find, has_line, text, without_api_server};
+
+pub fn scenarios() -> Vec<Scenario> {
+    vec![
+        scenario!(a_sound_node_passes).when(without_api_server),
+        scenario!(each_fault_is_named_with_a_remedy).when(without_api_server),
+        scenario!(other_programs_are_placed_before_or_after_ours)
+            .when(without_api_server)
+            .alone(),
+    ]
+}
+
+/// The findings, and whether the command succeeded.
+fn check(node: &Node, flags: &str) -> Result<(Value, bool)> {
+    let output = attempt(node, format!("{flags} check -o json").trim())?;
+    let findings = serde_json::from_slice(&output.stdout).with_context(|| format!("{output:?}"))?;
+    Ok((findings, output.status.success()))
+}
+
+fn finds(findings: &Value, name: &str, result: &str, parts: &[&str]) -> Result<()> {
+    let finding = find(findings, json!({"check": name, "result": result}))?;
+    ensure!(
+        finding["remedy"].is_string() == (result != "ok"),
+        "{finding}"
+    );
+    has_line(finding["detail"].as_str().unwrap_or_default(), parts)
+}
+
+fn has_tcx(node: &Node) -> Result<bool> {
+    node.enter(|| Ok(SchedClassifier::query_tcx("lo", TcAttachType::Ingress).is_ok()))
+}
+
+fn a_sound_node_passes(c: &Cluster) -> Result<()> {
+    let table = text(c.node(0), "--conntrack-max-per-core=0 check")?;
+    has_line(&table, &["programs", "ok", "accepts all"])?;
+    has_line(&table, &["routes", "ok", "10.96.", "fd00:96:", "eth0"])?;
+    ensure!(
+        table.lines().skip(1).all(|row| row.contains("  ok  ")),
+        "{table}"
+    );
+    Ok(())
+}
+
+fn each_fault_is_named_with_a_remedy(_: &Cluster) -> Result<()> {
+    let c = Cluster::start(Config {
+        source: Source::Manifests,
+        zones: vec!["zone-a".into()],
+        ..Config::new(Cni::Routed, Proxy::None)
+    })?;
+    let node = c.node(0);
+    node.sysctl(&[
+        ("ipv4/ip_forward", "0"),
+        ("ipv4/ip_local_port_range", "20000 60000"),
+    ])?;
+    node.ip("route delete default\nlink add kube-ipvs0 type bridge")?;
+    node.run(program("tc")?.args("qdisc add dev eth0 ingress".split(' ')))?;
+    node.nft(
+        "table ip6 kube-proxy { chain services { }; }
+         table inet strict {
+             chain forward { type filter hook forward priority filter; policy drop; }
+             chain early { type filter hook prerouting priority raw; tcp dport 30080 drop; }
+             chain unused { type filter hook prerouting priority raw; }
+         }",
+    )?;
+    for (tool, rule) in [
+        ("iptables-nft", "-t nat -N KUBE-SERVICES"),
+        ("iptables-nft", "-t mangle -N KUBE-KUBELET-CANARY"),
+        ("iptables-legacy", "-t nat -N KUBE-SERVICES"),
+        ("iptables-legacy", "-P FORWARD DROP"),
+        ("ip6tables-legacy", "-N KUBE-FORWARD"),
+        ("ip6tables-legacy", "-P FORWARD DROP"),
+        ("ip6tables-legacy", "-t mangle -A PREROUTING -j ACCEPT"),
+    ] {
+        node.run(program(tool)?.args(rule.split(' ')))?;
+    }
+    let state = || anyhow::Ok((node.nft("list ruleset")?, node.attachments()?));
+    let before = state()?;
+
+    let (cgroup, pins) = (
+        node.cgroup_root().join("pods"),
+        c.scratch_dir()?.join("pins"),
+    );
+    let flags = format!(
+        "--cgroup-root={} --pin-dir={} --conntrack-min=2000000000",
+        cgroup.display(),
+        pins.display()
+    );
+    let (findings, has_passed) = check(node, &flags)?;
+    ensure!(!has_passed);
+    let tables = [
+        "ip6tables-legacy filter",
+        "iptables-legacy nat",
+        "nftables ip nat",
+        "nftables ip6 kube-proxy;",
+    ];
+    let expected: [(_, _, &[&str]); 10] = [
+        ("cgroup", "fail", &["does not hold this process"]),
+        ("bpffs", "fail", &["not on a BPF file system"]),
+        ("forwarding", "fail", &["net.ipv4.ip_forward"]),
+        ("routes", "warn", &["no IPv4 default route"]),
+        ("kube-proxy-rules", "warn", &tables),
+        ("kube-ipvs0", "warn", &["IPVS"]),
+        (
+            "forward-policy",
+            "warn",
+            &[
+                "inet strict forward",
+                "iptables-legacy filter FORWARD",
+                "ip6tables-legacy filter FORWARD",
+            ],
+        ),
+        (
+            "host-firewall",
+            "warn",
+            &["in nftables inet strict early, ip6tables-legacy mangle PREROUTING see"],
+        ),
+        ("snat-ports", "warn", &["20000-60000"]),
+        ("conntrack", "warn", &["2000000000"]),
+    ];
+    for (name, result, parts) in expected {
+        finds(&findings, name, result, parts)?;
+    }
+    if has_tcx(node)? {
+        finds(&findings, "ingress-qdisc", "ok", &["tcx"])?;
+    } else {
+        finds(&findings, "ingress-qdisc", "fail", &["eth0"])?;
+    }
+    ensure!(
+        state()? == before && !pins.exists(),
+        "the check changed something"
+    );
+    ensure!(fs::metadata(node.pin_dir()).is_err());
+    Ok(())
+}
+
+/// Another node's programs stand in for other software's, on a device that carries nothing.
+fn other_programs_are_placed_before_or_after_ours(c: &Cluster) -> Result<()> {
+    let node = c.node(0);
+    node.ip("link add spare type veth peer name spare-peer")?;
+    eventually(|| {
+        ensure!(
+            node.attachments()?
+                .keys()
+                .filter(|hook| hook.contains("spare"))
+                .count()
+                == 4
+        );
+        Ok(())
+    })?;
+    let mut theirs = c.node(1).programs()?;
+    let mut take = |name| theirs.remove(name).context("no such program");
+    let cgroup = node.cgroup_root().display().to_string();
+    let peer = take("proxy_peer4")?.id().to_string();
+    node.bpftool(&[
+        "cgroup",
+        "attach",
+        &cgroup,
+        "getpeername4",
+        "id",
+        &peer,
+        "multi",
+    ])?;
+
+    let mut first = SchedClassifier::from_program_info(take("proxy_in_l3")?, "first".into())?;
+    let options = match has_tcx(node)? {
+        true => TcAttachOptions::TcxOrder(LinkOrder::first()),
+        false => TcAttachOptions::Netlink(aya::programs::tc::NlOptions {
+            priority: 1,
+            ..Default::default()
+        }),
+    };
+    node.enter(|| Ok(first.attach_with_options("spare", TcAttachType::Ingress, options)?))?;
+
+    let findings = check(node, "");
+    node.bpftool(&["cgroup", "detach", &cgroup, "getpeername4", "id", &peer])?;
+    node.enter(|| Ok(first.unload()?))?;
+    node.ip("link delete spare")?;
+    let expected = "before ours: proxy_in_l3 (spare ingress); after ours: proxy_peer4 (peer4)";
+    finds(&findings?.0, "other-programs", "warn", &[expected])
+}

@@ -1,0 +1,193 @@
+//! What an operator sees when parts are down or wrong, and after `cleanup`.
+
+use std::net::SocketAddr;
+use std::time::Duration;
+use std::{fs, thread};
+
+use anyhow::{Context, Result, ensure};
+use lab::suite::Scenario;
+use lab::{Cluster, Kind, Node, Policy, eventually, program, scenario};
+use serde_json::json;
+
+use crate::{error, find, has_line, json, text, without_api_server};
+
+pub fn scenarios() -> Vec<Scenario> {
+    vec![
+        scenario!(the_commands_work_with_the_agent_stopped)
+            .when(without_api_server)
+            .alone(),
+        scenario!(cleanup_removes_all_of_ours_and_nothing_else)
+            .when(without_api_server)
+            .alone(),
+        scenario!(hooks_on_the_wrong_cgroup_are_never_ready)
+            .when(without_api_server)
+            .alone(),
+        scenario!(health_outlasts_the_api_server_but_not_failed_writes).alone(),
+    ]
+}
+
+fn status_of(node: &Node, port: u16, path: &str) -> Result<u16> {
+    Ok(node
+        .http_get(SocketAddr::from((node.ips().v4, port)), path)?
+        .0)
+}
+
+fn the_commands_work_with_the_agent_stopped(c: &Cluster) -> Result<()> {
+    let (node, a) = (c.node(0), c.node(1).backend("a")?);
+    let web = c.service("web", |s| s.backends([&a]))?;
+    let backend = SocketAddr::from((a.ips().v4, a.port())).to_string();
+    let explain = format!("explain {}", web.name);
+
+    node.proxy().as_mut().context("no agent")?.pause()?;
+    has_line(&text(node, &explain)?, &["Note:", "no readable answer"])?;
+
+    node.kill_proxy();
+    let late = node.pod_nowait("late")?;
+    let status = text(node, "status")?;
+    has_line(&status, &["Agent", "not running"])?;
+    has_line(&status, &["MISSING", &node.veth_of(&late)])?;
+    has_line(&text(node, "services")?, &[&web.name, &backend, "active"])?;
+    has_line(&text(node, "flows")?, &["default/witness"])?;
+    let explanation = text(node, &explain)?;
+    has_line(&explanation, &[&backend, "remote", "yes"])?;
+    has_line(&explanation, &["Note:", "no agent answers"])
+}
+
+fn cleanup_removes_all_of_ours_and_nothing_else(c: &Cluster) -> Result<()> {
+    let node = c.node(0);
+    has_line(&error(node, "cleanup")?, &["already running"])?;
+    node.uninstall()?;
+    ensure!(!node.pin_dir().exists() && node.attachments()?.is_empty());
+
+    // Other software's filter, cgroup program and pin, in the very places that ours go.
+    let tc = |line: &str| node.run(program("tc")?.args(line.split(' ')));
+    tc("qdisc add dev eth0 clsact")?;
+    tc("filter add dev eth0 ingress prio 9 protocol ip u32 match ip dst 192.0.2.1/32 classid 1:1")?;
+    let cgroup = node.cgroup_root().display().to_string();
+    let peer = c.node(1).programs()?["proxy_peer4"].id().to_string();
+    node.bpftool(&[
+        "cgroup",
+        "attach",
+        &cgroup,
+        "getpeername4",
+        "id",
+        &peer,
+        "multi",
+    ])?;
+    fs::create_dir(node.pin_dir())?;
+    node.bpftool(&["prog", "pin", "id", &peer, &node.pin("theirs")])?;
+    let state = || {
+        let pins = fs::read_dir(node.pin_dir())?.map(|pin| Ok(pin?.file_name()));
+        let network = [
+            tc("qdisc show")?,
+            tc("filter show dev eth0 ingress")?,
+            node.ip("route show table all\nrule show")?,
+            node.run(program("nft")?.args(["--stateless", "list", "ruleset"]))?,
+        ];
+        anyhow::Ok((
+            node.attachments()?,
+            pins.collect::<Result<Vec<_>>>()?,
+            network,
+        ))
+    };
+    let (before, neighbour) = (state()?, c.node(1).attachments()?);
+
+    node.restart_proxy()?;
+    node.wait_until_ready()?;
+    ensure!(state()? != before);
+    node.stop_proxy()?;
+    // The second finds nothing left to remove.
+    for line in ["--cleanup", "cleanup"] {
+        text(node, line)?;
+        let after = state()?;
+        ensure!(after == before, "`{line}` left {after:#?}, not {before:#?}");
+    }
+    ensure!(c.node(1).attachments()? == neighbour);
+
+    node.bpftool(&["cgroup", "detach", &cgroup, "getpeername4", "id", &peer])?;
+    tc("qdisc delete dev eth0 clsact")?;
+    Ok(fs::remove_file(node.pin("theirs"))?)
+}
+
+fn hooks_on_the_wrong_cgroup_are_never_ready(c: &Cluster) -> Result<()> {
+    let node = c.node(0);
+    let (client, a) = (node.pod("client")?, c.node(1).backend("a")?);
+    let web = c.service("web", |s| s.backends([&a]))?;
+    node.kill_proxy();
+
+    // It looks like a root from inside, and holds none of the node's processes.
+    let wrong = node.cgroup_root().join("container");
+    fs::create_dir(&wrong)?;
+    let mut command = node.launch().command(node)?.context("no agent")?;
+    command.arg("--cgroup-root").arg(&wrong);
+    let agent = node.spawn(&mut command, &c.scratch_dir()?.join("log"))?;
+    eventually(|| has_line(&agent.log(), &["not ready", "--cgroup-root"]))?;
+    eventually(|| has_line(&agent.log(), &["serving"]))?;
+    for round in 0..8 {
+        ensure!(
+            status_of(node, 10256, "/readyz")? == 503,
+            "it is ready:\n{}",
+            agent.log()
+        );
+        if round == 3 {
+            fs::remove_dir(&wrong)?;
+        }
+        thread::sleep(Duration::from_millis(150));
+    }
+    // The packet path needs no cgroup.
+    client.reaches(web.cluster_ip(80), [&a])?;
+
+    drop(agent);
+    node.restart_proxy()?;
+    node.wait_until_ready()
+}
+
+fn health_outlasts_the_api_server_but_not_failed_writes(c: &Cluster) -> Result<()> {
+    let (node, api) = (c.node(0), c.control_plane()?);
+    let a = node.backend("a")?;
+    let mut web = c.service("web", |s| {
+        s.kind(Kind::LoadBalancer)
+            .external_policy(Policy::Local)
+            .backends([&a])
+    })?;
+    let health_port = web.health_check_port.context("no health port")?;
+    let health = |expected| {
+        let statuses = [
+            status_of(node, 10256, "/healthz")?,
+            status_of(node, health_port, "/")?,
+        ];
+        ensure!(
+            statuses == [expected; 2],
+            "the health ports gave {statuses:?}"
+        );
+        Ok(())
+    };
+    // A change that waits for two of these periods is a failure.
+    node.kill_proxy();
+    node.start_proxy(
+        node.launch()
+            .proxy
+            .with_flags(&["--iptables-sync-period=300ms"]),
+    )?;
+    node.wait_until_ready()?;
+    eventually(|| health(200))?;
+    let established = "/proc/sys/net/netfilter/nf_conntrack_tcp_timeout_established";
+    ensure!(node.enter(|| Ok(fs::read_to_string(established)?))? == "86400\n");
+
+    *api.api_server() = None;
+    for _ in 0..10 {
+        thread::sleep(Duration::from_millis(150));
+        health(200)?;
+    }
+    let explanation = json(node, &format!("explain {}", web.name))?;
+    find(
+        &explanation["frontends"][0]["endpoints"],
+        json!({"node": "node-0", "reason": "ready"}),
+    )?;
+    api.start_api_server(&[])?;
+
+    node.bpftool(&["map", "freeze", "pinned", &node.pin("services")])?;
+    web.change_nowait(|s| s.affinity(Some(60)))?;
+    eventually(|| health(503))?;
+    node.uninstall()
+}

@@ -1,0 +1,88 @@
+//! The operator's commands, run on a node as a person would run them.
+
+mod check;
+mod explain;
+mod lifecycle;
+mod listings;
+mod manual;
+mod trace;
+
+use std::process::{ExitCode, Output};
+
+use anyhow::{Context, Result, ensure};
+use lab::{Cni, Config, Node, Proxy, SocketLb, Source};
+use serde_json::Value;
+
+fn main() -> ExitCode {
+    let ours = Proxy::Ours(SocketLb::All);
+    let zones = || ["zone-a", "zone-b"].map(String::from).into();
+    let configs = [
+        Config {
+            zones: zones(),
+            ..Config::new(Cni::Routed, ours)
+        },
+        Config {
+            zones: zones(),
+            source: Source::Manifests,
+            ..Config::new(Cni::BridgeNoNetfilter, ours)
+        },
+    ];
+    let scenarios = [
+        listings::scenarios(),
+        explain::scenarios(),
+        trace::scenarios(),
+        check::scenarios(),
+        lifecycle::scenarios(),
+        manual::scenarios(),
+    ];
+    lab::suite::run(&configs, &scenarios.concat())
+}
+
+/// The slow scenarios that need no API server run beside those that do.
+fn without_api_server(config: &Config) -> bool {
+    config.source == Source::Manifests
+}
+
+/// Runs `ebpf-proxy` with the words of `line`, whatever its exit status.
+fn attempt(node: &Node, line: &str) -> Result<Output> {
+    node.enter(|| Ok(node.cli()?.args(line.split(' ')).output()?))
+}
+
+fn text(node: &Node, line: &str) -> Result<String> {
+    node.run(node.cli()?.args(line.split(' ')))
+}
+
+fn json(node: &Node, line: &str) -> Result<Value> {
+    Ok(serde_json::from_str(&text(
+        node,
+        &format!("{line} -o json"),
+    )?)?)
+}
+
+/// The message of a command that must fail.
+fn error(node: &Node, line: &str) -> Result<String> {
+    let output = attempt(node, line)?;
+    ensure!(
+        matches!(output.status.code(), Some(1 | 2)),
+        "`{line}` gave {output:?}"
+    );
+    Ok(String::from_utf8(output.stderr)?)
+}
+
+/// The first item of `list` that has all the fields of `wanted`.
+fn find(list: &Value, wanted: Value) -> Result<&Value> {
+    let fields = wanted.as_object().context("not an object")?;
+    let mut items = list.as_array().into_iter().flatten();
+    items
+        .find(|item| fields.iter().all(|(name, value)| item[name] == *value))
+        .with_context(|| format!("no {wanted} in {list:#}"))
+}
+
+/// Some line of `text` has all of `parts`.
+fn has_line(text: &str, parts: &[&str]) -> Result<()> {
+    let found = text
+        .lines()
+        .any(|line| parts.iter().all(|part| line.contains(part)));
+    ensure!(found, "no line has {parts:?} in:\n{text}");
+    Ok(())
+}
