@@ -21,8 +21,8 @@ fn build() -> Result<()> {
     let out_dir = PathBuf::from(env::var_os("OUT_DIR").context("no output folder")?);
 
     for source in SOURCES {
-        let path = workspace.join(source);
-        println!("cargo::rerun-if-changed={}", path.display());
+        // An absolute path would go on naming the old checkout after a move or a copy.
+        println!("cargo::rerun-if-changed=../{source}");
     }
     println!("cargo::rerun-if-env-changed=BPF_LINKER");
 

@@ -25,7 +25,10 @@ pub struct TestBinary {
 
 impl Workspace {
     pub fn locate() -> Result<Self> {
-        let root = Path::new(env!("CARGO_MANIFEST_DIR")).parent();
+        // `cargo run` knows where the checkout is now. It may have moved since this was compiled.
+        let package =
+            env::var_os("CARGO_MANIFEST_DIR").unwrap_or(env!("CARGO_MANIFEST_DIR").into());
+        let root = Path::new(&package).parent();
         // This program is TARGET_DIR/PROFILE/xtask, wherever Cargo was told to build.
         let program = env::current_exe()?;
         let target_dir = program.ancestors().nth(2);
