@@ -5,12 +5,11 @@ use std::io;
 use std::net::{IpAddr, SocketAddr};
 
 use proxy_common::net::{ICMP, ICMPV6, Ip, TCP, UDP};
-use proxy_common::node::{DETOUR_LEASE, Settings, Signal};
+use proxy_common::node::{Settings, Signal};
 use proxy_common::service::{BackendKey, Frontend, FrontendKey, FrontendKind, NodeId, PortId, Set};
-use proxy_common::time::Moment;
 
 use super::selector::{Label, Selector};
-use crate::kernel::{self, Maps};
+use crate::kernel::Maps;
 
 pub struct Port {
     pub id: PortId,
@@ -94,10 +93,7 @@ pub fn backends(
 
 /// Whether the programs are keeping away from the ejected nodes.
 pub fn detours_hold(maps: &Maps) -> io::Result<bool> {
-    let until = Moment {
-        millis: maps.signal(Signal::DetourLease)?,
-    };
-    Ok(kernel::now().is_before(until, 2 * DETOUR_LEASE))
+    maps.is_leased(Signal::DetourLease)
 }
 
 /// The set that takes the connections meant for `set`.
