@@ -108,8 +108,8 @@ fn a_narrow_route_from_the_node_that_translates(c: &Cluster) -> Result<()> {
 fn uploads_find_the_mtu(c: &Cluster, server: &Server, files: &Service) -> Result<()> {
     let cargo = Cargo::of(10_000_000);
     let mut ways = every_way(c, files)?;
-    // Once its cache is flushed, Linux is slow to learn the MTU of an address of its own again. So
-    // the node dials its NodePort at a new one.
+    // Whatever the proxy, Linux takes seconds to act on a new MTU towards one of its own addresses,
+    // unless that is on loopback. So the node dials its NodePort there.
     let [fresh, _] = new_subnet();
     set_on_loopback(c, "add", fresh)?;
     for (client, target) in &mut ways {
