@@ -100,6 +100,7 @@ impl Drop for Backend {
 fn listen(address: SocketAddr) -> io::Result<(TcpListener, UdpSocket)> {
     let (tcp, udp) = (TcpListener::bind(address)?, UdpSocket::bind(address)?);
     socket2::SockRef::from(&tcp).listen(4096)?;
+    socket2::SockRef::from(&udp).set_recv_buffer_size(4 << 20)?;
     tcp.set_nonblocking(true)?;
     udp.set_nonblocking(true)?;
     Ok((tcp, udp))

@@ -5,6 +5,7 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use lab::{PATIENCE, SILENCE};
@@ -32,31 +33,35 @@ pub struct Comparison {
 }
 
 pub fn compare(mut sides: [Sample; 2], circumstances: &Circumstances) -> Result<Comparison> {
-    for side in &mut sides {
-        side.grow(|so_far| so_far.answers() * CONNECTIONS_PER_ANSWER)?;
-    }
-    listen(&mut sides, SILENCE)?;
-    let first = judge(&sides, circumstances);
-    if first.agrees {
-        return Ok(first);
-    }
+    let enough = |side: &Sample| side.answers() * CONNECTIONS_PER_ANSWER;
+    let mut least = CONNECTIONS_PER_ANSWER / 2;
+    let comparison = loop {
+        for side in &mut sides {
+            side.grow(|so_far| enough(so_far).max(least))?;
+        }
+        listen(&mut sides, SILENCE)?;
+        let comparison = judge(&sides, circumstances);
+        if comparison.agrees && sides.iter().all(|side| side.connections >= enough(side)) {
+            return Ok(comparison);
+        }
+        if least >= CONFIRMING_CONNECTIONS {
+            break comparison;
+        }
+        least *= 2;
+    };
 
-    for side in &mut sides {
-        side.grow(|_| CONFIRMING_CONNECTIONS)?;
+    let mut sights = comparison.ours.iter().chain(&comparison.theirs);
+    if !sights.any(|sight| *sight == Sight::Dropped) {
+        return Ok(comparison);
     }
-    listen(&mut sides, SILENCE)?;
-    let second = judge(&sides, circumstances);
-    let mut sights = second.ours.iter().chain(&second.theirs);
-    if second.agrees || !sights.any(|sight| *sight == Sight::Dropped) {
-        return Ok(second);
-    }
-
     listen(&mut sides, PATIENCE)?;
     Ok(judge(&sides, circumstances))
 }
 
-fn listen(sides: &mut [Sample; 2], limit: std::time::Duration) -> Result<()> {
-    lab::in_parallel(sides, |side| side.listen(limit)).map(drop)
+fn listen(sides: &mut [Sample; 2], limit: Duration) -> Result<()> {
+    let deadline = Instant::now() + limit;
+    let left = || deadline.saturating_duration_since(Instant::now());
+    sides.iter_mut().try_for_each(|side| side.listen(left()))
 }
 
 fn judge([ours, theirs]: &[Sample; 2], circumstances: &Circumstances) -> Comparison {

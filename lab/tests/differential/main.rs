@@ -76,7 +76,11 @@ fn agree(twins: &Twins, first_seed: u64) -> Result<()> {
         twins.play(seed, None, &mut report)?;
         seed += 1;
     }
-    ensure!(report.differences.is_empty(), "{report}");
+    ensure!(
+        report.differences.is_empty(),
+        "{report}{}",
+        twins.drop_counts()?
+    );
     // Two dead clusters would agree too.
     ensure!(report.saw_every_outcome(), "too little variety: {report}");
     print!("{report} ");

@@ -15,8 +15,10 @@ use socket2::Socket;
 
 /// Connections made at once. Many more could overflow a backend's UDP socket.
 const VOLLEY: usize = 4;
-/// How long a volley may keep the next one waiting.
+/// How long a volley may keep the next one waiting, once there is reason to expect silence.
 const PACE: Duration = Duration::from_millis(20);
+/// How long otherwise. On a busy machine, volleys must not pile up at a backend.
+const STALL: Duration = Duration::from_secs(2);
 
 /// The end of one connection.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -74,14 +76,15 @@ impl<'a> Sample<'a> {
         self.ended.iter().filter(is_answer).count()
     }
 
-    /// Makes connections until there have been as many as `wanted` says, and at least one volley.
+    /// Makes connections until there have been as many as `wanted` says.
     pub fn grow(&mut self, wanted: impl Fn(&Self) -> usize + Send) -> Result<()> {
         self.client.enter(move || {
-            while self.connections < wanted(self).max(VOLLEY) {
+            while self.connections < wanted(self) {
+                let expects_answers = self.connections > 0 && self.open.is_empty();
                 for _ in 0..VOLLEY {
                     self.dial()?;
                 }
-                self.listen(PACE)?;
+                self.listen(if expects_answers { STALL } else { PACE })?;
             }
             Ok(())
         })

@@ -1,5 +1,6 @@
 //! Two clusters that differ only in their proxy, and the seeded story that both are told.
 
+use std::net::Ipv4Addr;
 use std::sync::Mutex;
 
 use anyhow::{Context, Result, ensure};
@@ -115,6 +116,20 @@ impl Twins {
 
     pub fn cni(&self) -> Cni {
         self.ours.cluster.config().cni
+    }
+
+    /// What this proxy has counted as dropped on each node, to print beside a difference.
+    pub fn drop_counts(&self) -> Result<String> {
+        let mut text = String::new();
+        for node in self.ours.cluster.nodes() {
+            let (_, page) = node.http_get((Ipv4Addr::LOCALHOST, 10249).into(), "/metrics")?;
+            let counts = page
+                .lines()
+                .filter_map(|line| line.strip_prefix("ebpf_proxy_drops_total"));
+            let counts: Vec<_> = counts.filter(|count| !count.ends_with(" 0")).collect();
+            text += &format!("\n{} dropped: {}", node.name(), counts.join(", "));
+        }
+        Ok(text)
     }
 
     /// Plays the story of `seed` to its end, or to the first round with a difference.
