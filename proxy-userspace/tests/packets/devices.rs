@@ -3,6 +3,7 @@
 use std::net::UdpSocket;
 use std::time::Duration;
 
+use nix::sys::socket::{setsockopt, sockopt::UdpGsoSegment};
 use proxy_common::report::Outcome;
 
 use crate::refusals::assert_refuses;
@@ -186,12 +187,15 @@ fn the_nodes_own_socket_learns_the_mtu_of_the_backends_route() {
         });
         let socket = host_socket(net);
         socket.connect(cluster_ip).unwrap();
-        socket.send(&[7; 1400]).unwrap();
+        // An aggregate can't be fragmented, as a single datagram would be.
+        setsockopt(&socket, UdpGsoSegment, &1400).unwrap();
+        socket.send(&[7; 2800]).unwrap();
         assert_eq!(
             socket.recv(&mut [0]).unwrap_err().raw_os_error(),
             Some(libc::EMSGSIZE)
         );
         assert_eq!(node.count(Outcome::TooBig), 1);
+        setsockopt(&socket, UdpGsoSegment, &0).unwrap();
         socket.send(&[7; 1400]).unwrap();
         let lens = [0, 1].map(|_| fragment_header(&node.tap(Port::Uplink).receive()).1.len());
         assert_eq!(lens[0] + lens[1], 1408);

@@ -123,8 +123,8 @@ fn no_fragment_of_a_refused_datagram_leaves_the_node() {
 }
 
 #[test]
-fn the_nodes_own_fragments_are_cut_to_fit_the_backends_route() {
-    each_case([2000, 2881, 9000], |node, net, len| {
+fn the_nodes_own_datagrams_are_cut_to_fit_the_backends_route() {
+    each_case([1273, 1400, 2000, 2881, 9000], |node, net, len| {
         node.serve(&Service::new(net, [net.at(246, 1, 8080)]));
         let socket = UdpSocket::bind(net.node(0)).unwrap();
         let dialled =

@@ -3,7 +3,9 @@
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
 
+use proxy_common::node::Signal;
 use proxy_userspace::plan::Scheduler;
+use proxy_userspace::writer::node_id;
 
 use crate::rig::*;
 
@@ -129,5 +131,32 @@ fn affinity_holds_until_it_expires_or_its_backend_goes() {
         service.backends.retain(|backend| *backend != second);
         node.serve(&service);
         assert!(service.backends.contains(&one_backend(node, 42_000)));
+    });
+}
+
+#[test]
+fn an_ejection_moves_only_unanswered_syns_and_ends_with_its_lease() {
+    each_family(|node, net| {
+        let (dead, alive) = (net.backend(1), net.backend(2));
+        node.serve(&Service::of(net, 1));
+        let established = Connection::open(node, Kind::Tcp, net.pod(40_000), net.cluster_ip());
+        let waiting = Connection::begin(node, Kind::Tcp, net.pod(40_001), net.cluster_ip());
+
+        node.serve(&Service {
+            scheduler: Scheduler::RoundRobin,
+            ejected: Some(dead),
+            ..Service::of(net, 2)
+        });
+        let (maps, id) = (node.maps(), node_id(&dead.to_string()));
+        let next_two = |port| [port, port + 1].map(|port| dial(node, net, net.pod(port)));
+        maps.ejected.put(&id, &1).unwrap();
+        maps.lease(Signal::DetourLease).unwrap();
+        assert_eq!(node.forward(&waiting.dialled).to, alive);
+        assert_eq!(next_two(41_000), [alive; 2]);
+        established.assert_works(node);
+
+        maps.end_lease(Signal::DetourLease).unwrap();
+        assert!(next_two(42_000).contains(&dead));
+        maps.ejected.remove(&id).unwrap();
     });
 }

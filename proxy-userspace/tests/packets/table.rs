@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use proxy_common::node::Signal;
 use proxy_common::report::Outcome;
 use proxy_userspace::kernel::Datapath;
 
@@ -111,6 +112,10 @@ fn flows_move_to_a_table_of_another_size() {
                 connection.complete(node);
                 live.push(connection);
             }
+            let syn = Packet::first(Kind::Tcp, Net::V4.pod(41_001), Net::V4.cluster_ip());
+            assert_eq!(node.offer(Port::Pod, &syn.bytes()).0, Verdict::Drop);
+            // A slow switch outlasts the hold on new connections.
+            node.maps().end_lease(Signal::HoldNew).unwrap();
             for net in NETS {
                 for port in [41_000, 41_001] {
                     live.push(Connection::open(

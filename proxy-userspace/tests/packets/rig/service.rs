@@ -22,6 +22,8 @@ pub struct Service {
     pub source_ranges: Option<Vec<IpNet>>,
     pub scheduler: Scheduler,
     pub affinity_seconds: Option<u32>,
+    /// A backend whose node is left out of the detour. A node is named after its backend.
+    pub ejected: Option<SocketAddr>,
 }
 
 impl Service {
@@ -34,6 +36,7 @@ impl Service {
             source_ranges: None,
             scheduler: Scheduler::Random,
             affinity_seconds: None,
+            ejected: None,
         }
     }
 
@@ -44,13 +47,20 @@ impl Service {
 
     pub(super) fn rows(&self) -> (ServiceKey, ServiceRows) {
         let key = ServiceKey::new("default", &self.cluster_ip.ip().to_string());
-        let plan = ServicePlan {
+        let mut detour = self.clone();
+        detour
+            .backends
+            .retain(|backend| Some(*backend) != self.ejected);
+        let rows = ServiceRows::new(&key, &self.plan(), Some(&detour.plan()));
+        (key, rows)
+    }
+
+    fn plan(&self) -> ServicePlan {
+        ServicePlan {
             cluster_ips: vec![self.cluster_ip.ip()],
             ports: vec![self.port(Protocol::Tcp), self.port(Protocol::Udp)],
             ..ServicePlan::default()
-        };
-        let rows = ServiceRows::new(&key, &plan, None);
-        (key, rows)
+        }
     }
 
     fn port(&self, protocol: Protocol) -> PortPlan {
@@ -58,7 +68,7 @@ impl Service {
             let local = Port::towards(*address) == Port::Pod;
             Backend {
                 address: *address,
-                node: None,
+                node: Some(Name::new(&address.to_string())),
                 local,
                 in_cluster_set: true,
                 in_local_set: local,
