@@ -7,6 +7,7 @@ pub mod cli;
 pub mod config;
 mod document;
 mod ejection;
+mod handover;
 pub mod hooks;
 pub mod http;
 pub mod kernel;

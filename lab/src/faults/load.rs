@@ -18,7 +18,7 @@ const ANSWER: Duration = Duration::from_secs(4);
 /// Open connections to each target.
 const KEPT_OPEN: usize = 4;
 /// After this long, a standing UDP flow sends its next datagram, and still takes a late answer.
-const BEFORE_NEXT_DATAGRAM: Duration = Duration::from_millis(250);
+const BEFORE_NEXT_DATAGRAM: Duration = Duration::from_secs(1);
 const LONGEST_LOAD: Duration = Duration::from_secs(25 * 3600);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 
 use super::arena::{Arena, BOTH_PATHS, RECOVERY, judge, label};
 use super::{Finding, Setup};
-use crate::{Cni, Launch, Node, Proxy, Source, Spec, within};
+use crate::{Cni, Host, Kind, Launch, Node, PATIENCE, Protocol, Proxy, Source, Spec, within};
 
 pub fn there_and_back(setup: &Setup) -> Result<Vec<Finding>> {
     let modes = [
@@ -23,7 +23,10 @@ pub fn there_and_back(setup: &Setup) -> Result<Vec<Finding>> {
     let canary = arena
         .cluster
         .service_nowait("canary", |s| s.backends([&arena.backends[0]]))?;
-    let web = arena.web()?;
+    let web = arena
+        .cluster
+        .service("web", |s| s.kind(Kind::NodePort).backends(&arena.backends))?;
+    let outsider = arena.cluster.outsider("outsider")?;
     let routing = arena.each(|_, node| routing_of(node))?;
 
     let there = arena.under_load("from", &web.cluster_ip(80), || {
@@ -33,7 +36,9 @@ pub fn there_and_back(setup: &Setup) -> Result<Vec<Finding>> {
         follow(&arena, &canary, 1)
     })?;
     let back = arena.under_load("back to", &web.cluster_ip(80), || {
-        arena.each(|side, node| hand_back(node, side.proxy))?;
+        arena.each(|side, node| {
+            keeping_other_ways_in(node, &outsider, &web, || hand_back(node, side.proxy))
+        })?;
         follow(&arena, &canary, 2)
     })?;
     let left = arena.each(|_, node| routing_of(node))?;
@@ -105,6 +110,39 @@ fn hand_back(node: &Node, kube_proxy: Proxy) -> Result<()> {
     let pins = fs::read_dir(node.pin_dir()).map_or(0, Iterator::count);
     ensure!(pins == 0, "cleanup left {pins} pins");
     Ok(())
+}
+
+/// The load comes from pods. The node's own connections, and masqueraded ones, must last too.
+fn keeping_other_ways_in(
+    node: &Node,
+    outsider: &Host,
+    web: &Spec,
+    step: impl FnOnce() -> Result<()>,
+) -> Result<()> {
+    let mut open = Vec::new();
+    for (client, targets) in [
+        (&**node, web.cluster_ip(80) + web.node_port(node, 80)),
+        (outsider, web.node_port(node, 80)),
+    ] {
+        for target in targets {
+            let mut connection = client.connect(target)?;
+            open.push((client, connection.ask(PATIENCE).answer()?, connection));
+        }
+    }
+    step()?;
+    open.into_iter()
+        .try_for_each(|(client, before, mut connection)| {
+            let target = connection.target();
+            let after = connection
+                .ask(PATIENCE)
+                .answer()
+                .with_context(|| format!("{client} to {target}"))?;
+            ensure!(
+                target.protocol == Protocol::Udp || after == before,
+                "{client} to {target}: {before:?} became {after:?}"
+            );
+            Ok(())
+        })
 }
 
 fn routing_of(node: &Node) -> Result<String> {

@@ -116,6 +116,12 @@ pub fn init_only(config: &Config) {
 /// Removes everything that an agent with this pin dir has put in the kernel.
 pub fn cleanup(config: &Config) -> Result<()> {
     let pins = claim_pins(config)?;
+    // Pins that this build can't read are removed all the same.
+    if let Ok(maps) = crate::kernel::Maps::open(pins.path())
+        && let Err(error) = crate::handover::to_netfilter(&maps)
+    {
+        tracing::warn!("open connections may break: {error:#}");
+    }
     hooks::detach_all(&pins)?;
     pins.clear()
 }

@@ -27,7 +27,7 @@ impl Netlink {
         Self::bind(NETLINK_ROUTE)
     }
 
-    /// For [`Self::dump_encoded`] only.
+    /// For [`Self::dump_encoded`] and [`Self::request_encoded`] only.
     pub fn open_netfilter() -> io::Result<Self> {
         Self::bind(NETLINK_NETFILTER)
     }
@@ -49,14 +49,24 @@ impl Netlink {
 
     /// The payload of the one object that `message` asks for.
     pub fn get(&mut self, message: &RouteNetlinkMessage) -> io::Result<Option<Vec<u8>>> {
-        let payloads = self.exchange(message.message_type(), NLM_F_ACK, &encode(message))?;
-        Ok(payloads.unwrap_or_default().pop())
+        self.request_encoded(message.message_type(), 0, &encode(message))
     }
 
     /// The payload of each object. They are left undecoded, so that the caller
     /// reads only the attributes that it needs: a newer kernel's must not fail it.
     pub fn dump(&mut self, message: &RouteNetlinkMessage) -> io::Result<Vec<Vec<u8>>> {
         self.dump_encoded(message.message_type(), &encode(message))
+    }
+
+    /// Waits for the result, and returns the payload of the answer if there is one.
+    pub fn request_encoded(
+        &mut self,
+        kind: u16,
+        flags: u16,
+        request: &[u8],
+    ) -> io::Result<Option<Vec<u8>>> {
+        let payloads = self.exchange(kind, flags | NLM_F_ACK, request)?;
+        Ok(payloads.unwrap_or_default().pop())
     }
 
     pub fn dump_encoded(&mut self, kind: u16, query: &[u8]) -> io::Result<Vec<Vec<u8>>> {

@@ -1,0 +1,123 @@
+//! Leaving a node to kube-proxy without breaking its connections.
+//!
+//! Only the flow table knows where a connection on the packet path leads. Before the programs go,
+//! each one is written to netfilter's table as the NAT that kube-proxy would have set up.
+
+mod conntrack;
+
+use std::time::Duration;
+use std::{io, thread};
+
+use anyhow::{Context, Result};
+use bytemuck::Pod;
+use proxy_common::flow::{Flow, FlowKind, Form};
+use proxy_common::net::{TCP, UDP};
+use proxy_common::node::Signal;
+use proxy_common::service::PortId;
+
+use self::conntrack::{Conntrack, Entry};
+use crate::kernel::{Map, Maps};
+
+/// For handshakes and UDP replies that are on their way.
+const DRAIN: Duration = Duration::from_secs(1);
+/// A reply can make a new entry between the removal of the old one and the insertion.
+const INSERT_TRIES: usize = 3;
+const FLOWS_PER_LEASE: usize = 1000;
+
+/// Afterwards the programs translate nothing, so they can be detached in any order.
+pub fn to_netfilter(maps: &Maps) -> Result<()> {
+    let flows = service_flows(maps)?;
+    // The first two would have packets refused once the third is empty.
+    clear(&maps.cluster_ips)?;
+    clear(&maps.ranges)?;
+    clear(&maps.services)?;
+    // Each UDP flow ends at its next datagram, which netfilter then takes as a new one.
+    maps.advance_epoch()?;
+    if flows.is_empty() {
+        return Ok(());
+    }
+
+    let mut conntrack = Conntrack::open().context("can't reach conntrack")?;
+    // Netfilter has seen these untranslated, and would keep them so for as long as they are used.
+    for flow in &flows {
+        if flow.protocol == UDP && flow.kind() == FlowKind::Host {
+            conntrack.take(&flow.request(Form::Dialled))?;
+        }
+    }
+    thread::sleep(DRAIN);
+
+    let moved = move_connections(maps, &mut conntrack);
+    clear(&maps.flow_index)?;
+    maps.end_lease(Signal::HoldAll)?;
+    moved
+}
+
+/// Their packets are dropped meanwhile, and TCP sends them again.
+fn move_connections(maps: &Maps, conntrack: &mut Conntrack) -> Result<()> {
+    let timeouts = maps.settings.get(&0)?.unwrap_or_default().timeouts;
+    maps.lease(Signal::HoldAll)?;
+    let mut flows = service_flows(maps)?;
+    let now = crate::kernel::now();
+    flows.retain(|flow| {
+        flow.protocol == TCP
+            && flow.is_answered()
+            && !flow.is_closed()
+            && !flow.is_expired(now, &timeouts)
+    });
+
+    let (mut lost, mut cause) = (0, None);
+    for batch in flows.chunks(FLOWS_PER_LEASE) {
+        maps.lease(Signal::HoldAll)?;
+        for flow in batch {
+            if let Err(error) = move_connection(conntrack, flow, flow.timeout(&timeouts) / 1000) {
+                (lost, cause) = (lost + 1, Some(error));
+            }
+        }
+    }
+    tracing::info!(
+        "handed {} open TCP connections to netfilter",
+        flows.len() - lost
+    );
+    cause
+        .map_or(Ok(()), Err)
+        .with_context(|| format!("netfilter refused {lost} of them"))
+}
+
+fn move_connection(conntrack: &mut Conntrack, flow: &Flow, seconds: u32) -> io::Result<()> {
+    let (dialled, inside) = (flow.request(Form::Dialled), flow.request(Form::Inside));
+    let is_host = flow.kind() == FlowKind::Host;
+    let old = conntrack.take(if is_host { &dialled } else { &inside })?;
+    let leaves_as = match &old {
+        _ if flow.wire_port != 0 => flow.request(Form::Wire),
+        // The CNI may have masqueraded it.
+        Some(old) if !is_host && old.request == inside => old.leaves_as,
+        _ => inside,
+    };
+    let entry = Entry {
+        request: dialled,
+        leaves_as,
+        mark: old.map_or(0, |old| old.mark),
+    };
+    for _ in 1..INSERT_TRIES {
+        match conntrack.insert_established(&entry, seconds) {
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
+                conntrack.take(&dialled)?;
+                conntrack.take(&leaves_as.reversed())?;
+            }
+            outcome => return outcome,
+        }
+    }
+    conntrack.insert_established(&entry, seconds)
+}
+
+fn service_flows(maps: &Maps) -> io::Result<Vec<Flow>> {
+    let mut flows = Vec::new();
+    maps.scan_flows(|flow| flows.extend((flow.service_port != PortId::NONE).then_some(flow)))?;
+    Ok(flows)
+}
+
+fn clear<K: Pod, V: Pod>(map: &Map<K, V>) -> io::Result<()> {
+    map.entries()?
+        .iter()
+        .try_for_each(|(key, _)| map.remove(key))
+}
