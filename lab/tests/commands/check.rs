@@ -6,15 +6,16 @@ use anyhow::{Context, Result, ensure};
 use aya::programs::tc::TcAttachOptions;
 use aya::programs::{LinkOrder, SchedClassifier, TcAttachType};
 use lab::suite::Scenario;
-use lab::{Cluster, Cni, Config, Node, Proxy, Source, eventually, program, scenario};
+use lab::{Cluster, Node, Proxy, eventually, program, scenario};
 use serde_json::{Value, json};
 
-use crate::{attempt, find, has_line, text, without_api_server};
+use crate::{attempt, find, has_line, text, with_foreign_cgroup_program, without_api_server};
 
 pub fn scenarios() -> Vec<Scenario> {
     vec![
         scenario!(a_sound_node_passes).when(without_api_server),
-        scenario!(each_fault_is_named_with_a_remedy).when(without_api_server),
+        scenario!(each_fault_is_named_with_a_remedy)
+            .when(|config| config.launch.proxy == Proxy::None),
         scenario!(other_programs_are_placed_before_or_after_ours)
             .when(without_api_server)
             .alone(),
@@ -52,12 +53,7 @@ fn a_sound_node_passes(c: &Cluster) -> Result<()> {
     Ok(())
 }
 
-fn each_fault_is_named_with_a_remedy(_: &Cluster) -> Result<()> {
-    let c = Cluster::start(Config {
-        source: Source::Manifests,
-        zones: vec!["zone-a".into()],
-        ..Config::new(Cni::Routed, Proxy::None)
-    })?;
+fn each_fault_is_named_with_a_remedy(c: &Cluster) -> Result<()> {
     let node = c.node(0);
     node.sysctl(&[
         ("ipv4/ip_forward", "0"),
@@ -158,21 +154,12 @@ fn other_programs_are_placed_before_or_after_ours(c: &Cluster) -> Result<()> {
         );
         Ok(())
     })?;
-    let mut theirs = c.node(1).programs()?;
-    let mut take = |name| theirs.remove(name).context("no such program");
-    let cgroup = node.cgroup_root().display().to_string();
-    let peer = take("proxy_peer4")?.id().to_string();
-    node.bpftool(&[
-        "cgroup",
-        "attach",
-        &cgroup,
-        "getpeername4",
-        "id",
-        &peer,
-        "multi",
-    ])?;
-
-    let mut first = SchedClassifier::from_program_info(take("proxy_in_l3")?, "first".into())?;
+    let theirs = c
+        .node(1)
+        .programs()?
+        .remove("proxy_in_l3")
+        .context("no such program")?;
+    let mut first = SchedClassifier::from_program_info(theirs, "first".into())?;
     let options = match has_tcx(node)? {
         true => TcAttachOptions::TcxOrder(LinkOrder::first()),
         false => TcAttachOptions::Netlink(aya::programs::tc::NlOptions {
@@ -182,8 +169,7 @@ fn other_programs_are_placed_before_or_after_ours(c: &Cluster) -> Result<()> {
     };
     node.enter(|| Ok(first.attach_with_options("spare", TcAttachType::Ingress, options)?))?;
 
-    let findings = check(node, "");
-    node.bpftool(&["cgroup", "detach", &cgroup, "getpeername4", "id", &peer])?;
+    let findings = with_foreign_cgroup_program(node, c.node(1), |_| check(node, ""));
     node.enter(|| Ok(first.unload()?))?;
     node.ip("link delete spare")?;
     let expected = "before ours: proxy_in_l3 (spare ingress); after ours: proxy_peer4 (peer4)";

@@ -11,7 +11,7 @@ use crate::{error, find, has_line, json, text};
 
 pub fn scenarios() -> Vec<Scenario> {
     vec![
-        scenario!(each_client_gets_what_is_explained).when(|_| true),
+        scenario!(each_client_gets_what_is_explained).when(|config| config.launch.proxy.is_ours()),
         scenario!(endpoints_that_are_left_out_have_a_reason),
         scenario!(a_client_that_is_tied_to_a_backend_is_told_which),
         scenario!(addresses_that_lead_nowhere),

@@ -6,10 +6,13 @@ use std::{fs, thread};
 
 use anyhow::{Context, Result, ensure};
 use lab::suite::Scenario;
-use lab::{Cluster, Kind, Node, Policy, eventually, program, scenario};
+use lab::{
+    Cluster, Kind, Node, PATIENCE, Policy, SILENCE, eventually, meanwhile, program, scenario,
+    within,
+};
 use serde_json::json;
 
-use crate::{error, find, has_line, json, text, without_api_server};
+use crate::{error, find, has_line, json, text, with_foreign_cgroup_program, without_api_server};
 
 pub fn scenarios() -> Vec<Scenario> {
     vec![
@@ -22,6 +25,7 @@ pub fn scenarios() -> Vec<Scenario> {
         scenario!(hooks_on_the_wrong_cgroup_are_never_ready)
             .when(without_api_server)
             .alone(),
+        scenario!(an_ejected_node_shows_in_each_command).alone(),
         scenario!(health_outlasts_the_api_server_but_not_failed_writes).alone(),
     ]
 }
@@ -60,27 +64,30 @@ fn cleanup_removes_all_of_ours_and_nothing_else(c: &Cluster) -> Result<()> {
     ensure!(!node.pin_dir().exists() && node.attachments()?.is_empty());
 
     // Other software's filter, cgroup program and pin, in the very places that ours go.
-    let tc = |line: &str| node.run(program("tc")?.args(line.split(' ')));
-    tc("qdisc add dev eth0 clsact")?;
-    tc("filter add dev eth0 ingress prio 9 protocol ip u32 match ip dst 192.0.2.1/32 classid 1:1")?;
-    let cgroup = node.cgroup_root().display().to_string();
-    let peer = c.node(1).programs()?["proxy_peer4"].id().to_string();
-    node.bpftool(&[
-        "cgroup",
-        "attach",
-        &cgroup,
-        "getpeername4",
-        "id",
-        &peer,
-        "multi",
-    ])?;
+    tc(node, "qdisc add dev eth0 clsact")?;
+    tc(
+        node,
+        "filter add dev eth0 ingress prio 9 protocol ip u32 match ip dst 192.0.2.1/32 classid 1:1",
+    )?;
     fs::create_dir(node.pin_dir())?;
-    node.bpftool(&["prog", "pin", "id", &peer, &node.pin("theirs")])?;
+    with_foreign_cgroup_program(node, c.node(1), |id| {
+        node.bpftool(&["prog", "pin", "id", id, &node.pin("theirs")])?;
+        install_and_clean_up(node, c.node(1))
+    })?;
+    tc(node, "qdisc delete dev eth0 clsact")?;
+    Ok(fs::remove_file(node.pin("theirs"))?)
+}
+
+fn tc(node: &Node, line: &str) -> Result<String> {
+    node.run(program("tc")?.args(line.split(' ')))
+}
+
+fn install_and_clean_up(node: &Node, neighbour: &Node) -> Result<()> {
     let state = || {
         let pins = fs::read_dir(node.pin_dir())?.map(|pin| Ok(pin?.file_name()));
         let network = [
-            tc("qdisc show")?,
-            tc("filter show dev eth0 ingress")?,
+            tc(node, "qdisc show")?,
+            tc(node, "filter show dev eth0 ingress")?,
             node.ip("route show table all\nrule show")?,
             node.run(program("nft")?.args(["--stateless", "list", "ruleset"]))?,
         ];
@@ -90,7 +97,7 @@ fn cleanup_removes_all_of_ours_and_nothing_else(c: &Cluster) -> Result<()> {
             network,
         ))
     };
-    let (before, neighbour) = (state()?, c.node(1).attachments()?);
+    let (before, next_door) = (state()?, neighbour.attachments()?);
 
     node.restart_proxy()?;
     node.wait_until_ready()?;
@@ -102,11 +109,38 @@ fn cleanup_removes_all_of_ours_and_nothing_else(c: &Cluster) -> Result<()> {
         let after = state()?;
         ensure!(after == before, "`{line}` left {after:#?}, not {before:#?}");
     }
-    ensure!(c.node(1).attachments()? == neighbour);
+    ensure!(neighbour.attachments()? == next_door);
+    Ok(())
+}
 
-    node.bpftool(&["cgroup", "detach", &cgroup, "getpeername4", "id", &peer])?;
-    tc("qdisc delete dev eth0 clsact")?;
-    Ok(fs::remove_file(node.pin("theirs"))?)
+fn an_ejected_node_shows_in_each_command(c: &Cluster) -> Result<()> {
+    let (node, dying) = (c.node(0), c.node(1));
+    let (client, near, far) = (
+        node.pod("client")?,
+        node.backend("near")?,
+        dying.backend("far")?,
+    );
+    let web = c.service("web", |s| s.backends([&near, &far]))?;
+    let target = web.cluster_ip(80).tcp().v4()[0];
+    let dial = || client.probe(target, SILENCE).map(drop);
+    // The agent trusts only a probe that has been answered before.
+    meanwhile(SILENCE / 10, dial, || {
+        thread::sleep(Duration::from_secs(2));
+        dying.unplug()?;
+        let shown = within(PATIENCE, || {
+            has_line(&text(node, "status")?, &["Ejected nodes", dying.name()])?;
+            let far = far.ips().v4.to_string();
+            has_line(
+                &text(node, &format!("services {}", web.name))?,
+                &[&far, "ejected"],
+            )?;
+            let explanation = text(node, &format!("explain {}", target.address))?;
+            ensure!(!explanation.contains("MISMATCH"), "{explanation}");
+            has_line(&explanation, &[&far, "its node does not answer"])
+        });
+        dying.plug_in().and(shown)
+    })?;
+    eventually(|| has_line(&text(node, "status")?, &["Ejected nodes", "none"]))
 }
 
 fn hooks_on_the_wrong_cgroup_are_never_ready(c: &Cluster) -> Result<()> {

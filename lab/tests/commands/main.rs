@@ -26,6 +26,11 @@ fn main() -> ExitCode {
             source: Source::Manifests,
             ..Config::new(Cni::BridgeNoNetfilter, ours)
         },
+        Config {
+            zones: vec!["zone-a".into()],
+            source: Source::Manifests,
+            ..Config::new(Cni::Routed, Proxy::None)
+        },
     ];
     let scenarios = [
         listings::scenarios(),
@@ -40,7 +45,7 @@ fn main() -> ExitCode {
 
 /// The slow scenarios that need no API server run beside those that do.
 fn without_api_server(config: &Config) -> bool {
-    config.source == Source::Manifests
+    config.source == Source::Manifests && config.launch.proxy.is_ours()
 }
 
 /// Runs `ebpf-proxy` with the words of `line`, whatever its exit status.
@@ -85,4 +90,32 @@ fn has_line(text: &str, parts: &[&str]) -> Result<()> {
         .any(|line| parts.iter().all(|part| line.contains(part)));
     ensure!(found, "no line has {parts:?} in:\n{text}");
     Ok(())
+}
+
+/// Puts another node's harmless program on `node`'s cgroup while `story` runs, as other software
+/// would. `story` is given its id.
+fn with_foreign_cgroup_program<T>(
+    node: &Node,
+    lender: &Node,
+    story: impl FnOnce(&str) -> Result<T>,
+) -> Result<T> {
+    let cgroup = node.cgroup_root().display().to_string();
+    let id = lender
+        .programs()?
+        .get("proxy_peer4")
+        .context("no such program")?
+        .id()
+        .to_string();
+    node.bpftool(&[
+        "cgroup",
+        "attach",
+        &cgroup,
+        "getpeername4",
+        "id",
+        &id,
+        "multi",
+    ])?;
+    let outcome = story(&id);
+    node.bpftool(&["cgroup", "detach", &cgroup, "getpeername4", "id", &id])?;
+    outcome
 }
