@@ -1,12 +1,14 @@
 //! Thousands of Services that only take up room.
 
-use std::fs;
 use std::net::Ipv4Addr;
+use std::time::Duration;
+use std::{fs, thread};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
 
+use crate::inspect::cpu_time;
 use crate::{BACKEND_PORT, Cluster, ControlPlane, Endpoint, Family, Ips, Source, Spec};
 use crate::{eventually, tcp};
 
@@ -88,7 +90,8 @@ impl Cluster {
             }
             Ok(())
         })?;
-        wait_until_cached(self.control_plane()?, last)
+        wait_until_cached(self.control_plane()?, last)?;
+        wait_until_idle(self.control_plane()?)
     }
 }
 
@@ -116,6 +119,21 @@ fn etcd_write(folder: &str, spec: &Spec, mut object: Value) -> Value {
     object["metadata"]["creationTimestamp"] = "2200-01-01T00:00:00Z".into();
     let [key, value] = [key, object.to_string()].map(|text| BASE64_STANDARD.encode(text));
     json!({"request_put": {"key": key, "value": value}})
+}
+
+/// The API server's own controllers go through the new objects, which would disturb a measurement.
+fn wait_until_idle(api: &ControlPlane) -> Result<()> {
+    const WINDOW: Duration = Duration::from_millis(500);
+    let pid = api.api_server().as_ref().context("no API server")?.pid();
+    eventually(|| {
+        let before = cpu_time(pid)?;
+        thread::sleep(WINDOW);
+        ensure!(
+            cpu_time(pid)? - before < WINDOW / 10,
+            "the API server stays busy"
+        );
+        Ok(())
+    })
 }
 
 fn wait_until_cached(api: &ControlPlane, last: &Spec) -> Result<()> {

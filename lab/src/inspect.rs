@@ -30,9 +30,8 @@ impl Node {
         let pid = self.running_proxy()?;
         let status = fs::read_to_string(format!("/proc/{pid}/status"))?;
         let resident_kib = number_after(&status, "VmRSS:").context("no VmRSS")?;
-        let clock = clock_getcpuclockid(Pid::from_raw(pid.try_into()?))?;
         Ok(Usage {
-            cpu: clock.now()?.into(),
+            cpu: cpu_time(pid)?,
             resident_bytes: resident_kib * 1024,
             open_files: fs::read_dir(format!("/proc/{pid}/fd"))?.count(),
         })
@@ -158,6 +157,12 @@ impl Node {
         }
         Ok(hooks)
     }
+}
+
+pub(crate) fn cpu_time(pid: u32) -> Result<Duration> {
+    Ok(clock_getcpuclockid(Pid::from_raw(pid.try_into()?))?
+        .now()?
+        .into())
 }
 
 fn items(array: &Value) -> &[Value] {

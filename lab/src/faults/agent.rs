@@ -74,9 +74,26 @@ pub fn upgrades(setup: &Setup) -> Result<Vec<Finding>> {
     let web = arena.web()?;
     let targets = web.cluster_ip(80);
 
-    let mut findings = arena.unnoticed("other code and larger maps", &targets, || {
-        arena.each(|_, node| Ok(upgrade(node)))
-    })?;
+    let mut findings = Vec::new();
+    for (case, flags, (map, size)) in [
+        (
+            "other code and larger Service maps",
+            &["--max-flows=16384", "--datapath-log"][..],
+            ("backends", 2000),
+        ),
+        (
+            "a larger flow table",
+            &["--max-flows=32768"],
+            ("flows", 32768),
+        ),
+    ] {
+        let flags = [flags, &["--max-backends=2000"]].concat();
+        findings.extend(arena.unnoticed(case, &targets, || {
+            arena.each(|_, node| {
+                Ok(upgrade(node, &flags).and_then(|()| check_size(node, map, size)))
+            })
+        })?);
+    }
     findings.extend(arena.unnoticed("a second agent", &targets, || {
         arena.each(|_, node| Ok(start_second_agent(&arena, node)))
     })?);
@@ -86,11 +103,10 @@ pub fn upgrades(setup: &Setup) -> Result<Vec<Finding>> {
     Ok(findings)
 }
 
-fn upgrade(node: &Node) -> Result<()> {
+fn upgrade(node: &Node, flags: &[&str]) -> Result<()> {
     let before = node.attachments()?;
     node.stop_proxy()?;
-    let flags = ["--datapath-log", "--max-flows=32768", "--max-backends=2000"];
-    node.start_proxy(node.launch().proxy.with_flags(&flags))?;
+    node.start_proxy(node.launch().proxy.with_flags(flags))?;
     node.wait_until_ready()?;
 
     let after = node.attachments()?;
@@ -99,10 +115,14 @@ fn upgrade(node: &Node) -> Result<()> {
         !after.is_empty() && after.keys().eq(before.keys()) && after.iter().all(is_replaced),
         "each hook should have one new program: {before:?} became {after:?}"
     );
-    let backends = node.bpftool(&["map", "show", "pinned", &node.pin("backends")])?;
+    Ok(())
+}
+
+fn check_size(node: &Node, map: &str, size: u32) -> Result<()> {
+    let shown = node.bpftool(&["map", "show", "pinned", &node.pin(map)])?;
     ensure!(
-        backends["max_entries"] == 2000,
-        "the map was not resized: {backends}"
+        shown["max_entries"] == size,
+        "the map was not resized: {shown}"
     );
     Ok(())
 }
