@@ -20,6 +20,8 @@ use crate::workspace::{TestBinary, Workspace};
 
 /// The lab's scenarios in brief, with no API server, since that is too slow to emulate.
 const TRAFFIC_TESTS: &str = "traffic";
+/// One cluster that uses every program: UDP and NodePorts take the packet path there too.
+const QUICK_CHECK: &str = "routed/socket_lb_all/";
 /// The agent's tests that start API servers, and ask nothing of the kernel.
 const API_TESTS: &str = "control_plane";
 
@@ -95,7 +97,9 @@ pub fn run(workspace: &Workspace, args: &[String]) -> Result<()> {
     for binary in workspace.build_tests()? {
         let is_agents = binary.package_dir.ends_with("proxy-userspace");
         if is_agents && binary.name != API_TESTS || binary.name == TRAFFIC_TESTS {
-            job.add(&binary.package_dir, &[&binary.path]);
+            // Several agents verifying their programs on one processor would all time out.
+            let command = [binary.path.as_os_str(), "--test-threads=1".as_ref()];
+            job.add(&binary.package_dir, &command);
         }
     }
     let succeeded = guest.run(&job, &mut tally)?;
@@ -116,7 +120,7 @@ pub fn check_oldest_kernel(
     job.export("EBPF_PROXY_BIN", workspace.agent().as_os_str());
     job.add(
         &traffic.package_dir,
-        &[traffic.path.as_os_str(), "routed/".as_ref()],
+        &[traffic.path.as_os_str(), QUICK_CHECK.as_ref()],
     );
 
     let passed_before = tally.passed;
