@@ -33,6 +33,9 @@ impl Namespace {
             "link set lo up
              link set pod address 02:02:02:02:02:02 arp off up
              link set uplink address 02:02:02:02:02:02 arp off up
+             link add offloader type veth peer name sink
+             link set offloader arp off up
+             link set sink up
              link set tunnel up\n",
         );
         for net in [Net::V4, Net::V6] {
@@ -43,6 +46,8 @@ impl Namespace {
                 script += &format!("address add {ip}/{prefix} dev {device} {flag}\n");
             }
             script += &format!("route add {}/0 via {router}\n", net.any(0).ip());
+            // Linux 6.1 sends a UDP aggregate only by a device that offloads checksums.
+            script += &format!("route add {} dev offloader\n", at(96, 200));
             script += &format!("route add {narrow}/{prefix} via {router} mtu lock {NARROW_MTU}\n");
         }
         let mut ip = Command::new("ip");
