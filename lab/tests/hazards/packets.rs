@@ -31,12 +31,11 @@ pub fn scenarios() -> Vec<Scenario> {
 
 const SIX_FRAGMENTS: usize = 8000;
 
-/// `size` bytes go to the backend and come back. The first datagrams are spent on finding the MTU
-/// across an overlay, and where the node dials itself, since loopback's MTU is 65536.
-fn echoes(c: &Cluster, mut flow: Connection, size: usize) -> Result<()> {
-    let own_address = flow.socket().local_addr()?.as_socket().map(|own| own.ip());
-    let is_looped = own_address == Some(flow.target().address.ip());
-    if (overlay(c.config()) || is_looped) && flow.target().protocol == Protocol::Udp {
+/// `size` bytes go to the backend and come back. An outsider's first datagrams are spent on finding
+/// the MTU of an overlay.
+pub fn echoes(c: &Cluster, client: &Host, mut flow: Connection, size: usize) -> Result<()> {
+    let may_lose_some = client.node_name().is_none() || !ours(c.config());
+    if overlay(c.config()) && may_lose_some && flow.target().protocol == Protocol::Udp {
         within(PATIENCE, || flow.echo(size, SILENCE).answer())?;
     }
     (0..3).try_for_each(|_| flow.echo(size, PATIENCE).answer().map(drop))
@@ -54,7 +53,7 @@ fn fragments_in_order(c: &Cluster) -> Result<()> {
                 .map(|target| (pod.clone(), target)),
         );
         along(ways.iter().filter(is_udp), |client, target| {
-            echoes(c, client.connect(target)?, SIX_FRAGMENTS)
+            echoes(c, client, client.connect(target)?, SIX_FRAGMENTS)
         })
         .with_context(|| format!("served by {}", backend.name()))?;
     }
@@ -74,7 +73,7 @@ fn fragments_in_reverse_from_the_client(c: &Cluster) -> Result<()> {
     let services = echo.cluster_ip(80) + echo.node_port(near, 80) + echo.balancer(80);
     for target in (services + a.direct() + daemon.direct()).udp() {
         let flow = crate::tools::connect_from(far, 0, target)?;
-        echoes(c, flow, SIX_FRAGMENTS).context(target)?;
+        echoes(c, far, flow, SIX_FRAGMENTS).context(target)?;
     }
     Ok(())
 }
@@ -85,7 +84,7 @@ fn fragments_in_reverse_from_the_backend(c: &Cluster) -> Result<()> {
     let echo = c.service("echo", |s| s.kind(Kind::LoadBalancer).backends([&far]))?;
     along(
         every_way(c, &echo)?.iter().filter(is_udp),
-        |client, target| echoes(c, client.connect(target)?, SIX_FRAGMENTS),
+        |client, target| echoes(c, client, client.connect(target)?, SIX_FRAGMENTS),
     )
 }
 
@@ -109,8 +108,18 @@ fn ip_options_and_extension_headers(c: &Cluster) -> Result<()> {
     let ways = every_way(c, &echo)?;
     for size in [0, SIX_FRAGMENTS] {
         along(&ways, |client, target| {
-            let socket = socket_with_options(client, target)?;
-            echoes(c, Connection::open(socket, target, PATIENCE)?, size)
+            let connect = || {
+                anyhow::Ok(Connection::open(
+                    socket_with_options(client, target)?,
+                    target,
+                    PATIENCE,
+                )?)
+            };
+            if client.ips() == c.node(0).ips() && target.protocol == Protocol::Udp {
+                // With options, the node's own datagrams are not fragmented until it knows the MTU.
+                within(PATIENCE, || connect()?.echo(size, SILENCE).answer())?;
+            }
+            echoes(c, client, connect()?, size)
         })
         .with_context(|| format!("with {size} bytes"))?;
     }

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use lab::suite::Scenario;
 use lab::{Cluster, Host, Ips, Kind, Policy, Service, program, scenario};
 
-use crate::packets::all_are_refused;
+use crate::packets::{all_are_refused, echoes};
 use crate::tools::stream::{Cargo, Server};
 use crate::tools::tunnel::{Tunnel, Weather};
 use crate::tools::{
@@ -194,7 +194,9 @@ fn checksums_hold_with_offload_on_and_off(c: &Cluster) -> Result<()> {
         })
         .and_then(|()| {
             along(questions.iter().filter(is_udp), |client, target| {
-                client.connect(target)?.reaches(&a)
+                [0, 1440, 4000]
+                    .into_iter()
+                    .try_for_each(|size| echoes(c, client, client.connect(target)?, size))
             })
         })
         .with_context(|| format!("with offload {offload}"))?;
