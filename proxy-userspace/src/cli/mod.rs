@@ -18,7 +18,7 @@ use std::net::IpAddr;
 use std::path::Path;
 
 use anyhow::{Result, ensure};
-use clap::{CommandFactory, Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use self::output::Output;
 use self::selector::Selector;
@@ -117,12 +117,12 @@ impl Command {
             } => trace::run(pin_dir, service.as_ref(), &options, output),
             Self::Check { output } => {
                 require_root()?;
-                let findings = check::run(&Config::resolve(flags)?);
+                let findings = check::run(&nameless_config(flags)?);
                 output.show(&findings)?;
                 findings.verdict()
             }
             Self::Cleanup => {
-                let config = Config::resolve(flags)?;
+                let config = nameless_config(flags)?;
                 config.init_logging();
                 agent::cleanup(&config)
             }
@@ -134,6 +134,14 @@ impl Command {
             }
         }
     }
+}
+
+/// For the commands that don't use the node's name, which must not fail on an unusable hostname.
+fn nameless_config(flags: &Flags) -> Result<Config> {
+    let name = Cli::command().try_get_matches_from(["ebpf-proxy", "--hostname-override=unused"])?;
+    let mut flags = flags.clone();
+    flags.kube_proxy.update_from_arg_matches(&name)?;
+    Config::resolve(&flags)
 }
 
 fn require_root() -> Result<()> {
@@ -152,6 +160,13 @@ fn open_maps(pin_dir: &Path) -> Result<Maps> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn check_and_cleanup_need_no_node_name() {
+        let flags = Cli::parse_from(["ebpf-proxy", "--hostname-override=(none)"]).flags;
+        assert!(Config::resolve(&flags).is_err());
+        assert!(nameless_config(&flags).is_ok());
+    }
 
     #[test]
     fn the_commands_and_the_agents_flags_do_not_clash() {
