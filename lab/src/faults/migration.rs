@@ -55,7 +55,7 @@ pub fn there_and_back(setup: &Setup) -> Result<Vec<Finding>> {
             finding.proxy = successors.next().map(label).unwrap_or_default().into();
             finding.is_ours = true;
             finding.require_no_failure();
-            finding.deadline("up to date", took, 5);
+            finding.deadline("up to date", took, RECOVERY.as_secs());
         },
     ))
 }
