@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use lab::{Host, Launch, Protocol, Proxy, SocketLb, Spec, Target};
+use lab::{Host, Node, Protocol, Proxy, SocketLb, Spec, Target};
 
 use crate::sample::{Sight, Sights};
 
@@ -14,8 +14,8 @@ pub struct Circumstances<'a> {
     pub client: &'a Host,
     pub target: Target,
     pub service: &'a Spec,
-    /// How the client's node runs its proxy.
-    pub launch: &'a Launch,
+    /// The node that first sees the client's packets.
+    pub node: &'a Node,
 }
 
 /// Why the two sides may differ, if they differ only in source addresses, for a listed reason.
@@ -41,14 +41,36 @@ pub fn excuse(at: &Circumstances, ours: &Sights, theirs: &Sights) -> Option<&'st
 }
 
 impl Circumstances<'_> {
-    fn excuse_source(&self, backend: &str, ours: IpAddr, _theirs: IpAddr) -> Option<&'static str> {
-        let calls_itself = backend == self.client.name() && self.client.ips().contains(ours);
-        (calls_itself && self.may_take_shortcut()).then_some("A pod that calls itself")
+    fn excuse_source(&self, backend: &str, ours: IpAddr, theirs: IpAddr) -> Option<&'static str> {
+        let is_node = self.client.ips() == self.node.ips();
+        let has_shortcut = match self.node.launch().proxy {
+            Proxy::Ours(SocketLb::All) => true,
+            Proxy::Ours(SocketLb::Host) => is_node,
+            _ => false,
+        };
+        let suits_shortcut = self.target.protocol == Protocol::Tcp
+            && self.service.cluster_ips.contains(self.target.address.ip());
+        if !has_shortcut || !suits_shortcut {
+            None
+        } else if is_node {
+            let is_bridge = self
+                .node
+                .pod_cidrs()
+                .iter()
+                .any(|cidr| is_first_of(cidr, ours));
+            (is_bridge && self.node.ips().contains(theirs))
+                .then_some("A node that calls its own pod")
+        } else {
+            let calls_itself = backend == self.client.name() && self.client.ips().contains(ours);
+            calls_itself.then_some("A pod that calls itself")
+        }
     }
+}
 
-    fn may_take_shortcut(&self) -> bool {
-        self.launch.proxy == Proxy::Ours(SocketLb::All)
-            && self.target.protocol == Protocol::Tcp
-            && self.service.cluster_ips.contains(self.target.address.ip())
-    }
+fn is_first_of(cidr: &str, ip: IpAddr) -> bool {
+    let network = match ip {
+        IpAddr::V4(ip) => IpAddr::V4((ip.to_bits() ^ 1).into()),
+        IpAddr::V6(ip) => IpAddr::V6((ip.to_bits() ^ 1).into()),
+    };
+    cidr.starts_with(&format!("{network}/"))
 }

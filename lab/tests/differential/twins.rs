@@ -200,12 +200,13 @@ impl Twins {
                     ours.host.ips() == theirs.host.ips(),
                     "the twins' addresses differ"
                 );
-                let launch = &self.ours.cluster.node(ours.node).launch();
+                let node = self.ours.cluster.node(ours.node);
+                let launch = node.launch();
                 let circumstances = Circumstances {
                     client: &ours.host,
                     target,
                     service,
-                    launch,
+                    node,
                 };
                 let samples = [ours, theirs].map(|client| Sample::new(&client.host, target));
                 let comparison = compare(samples, &circumstances)?;
