@@ -37,8 +37,11 @@ coded! {
         RateLimited = 13 as "rate_limited",
         /// Served, but the client's backend could not be remembered.
         AffinityFull = 14 as "affinity_full",
+        /// A SYN was lost, as another connection, such as one that the CNI
+        /// masquerades, had its source port. The next SYN gets another.
+        PortClash = 15 as "port_clash",
         /// Dropped, for TCP to send again: the flow table is being replaced or handed over.
-        Held = 20 as "held",
+        Held = 16 as "held",
     }
 }
 

@@ -187,12 +187,11 @@ fn three_allocators_share_a_few_ports(c: &Cluster) -> Result<()> {
                 are_distinct(&mut flows, &a)?;
             }
         }
-        let exhausted = drops(c, "ports_exhausted")?;
+        // Only a SYN that is lost to one of the CNI's connections shows that it holds a port.
+        let counted = || anyhow::Ok(drops(c, "ports_exhausted")? + drops(c, "port_clash")?);
+        let before = counted()?;
         fill(&outsider, target, &mut flows, usize::from(LAST - FIRST) + 2)?;
-        ensure!(
-            drops(c, "ports_exhausted")? > exhausted,
-            "{target}: the drop was not counted"
-        );
+        ensure!(counted()? > before, "{target}: the drop was not counted");
         are_distinct(&mut flows, &a).context("once the ports had run out")?;
     }
     Ok(())

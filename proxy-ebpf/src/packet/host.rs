@@ -19,6 +19,7 @@ use crate::report;
 use crate::sys::map::Entries;
 use crate::sys::route::{self, Lookup, NextHop};
 use crate::sys::skb::{Skb, Verdict};
+use crate::sys::socket;
 
 subprogram! {
     pub fn at_loopback(skb: Skb, work: &mut Work) -> Step {
@@ -48,12 +49,27 @@ subprogram! {
                 if choose_source(skb, work).is_none() {
                     return work.discard(Outcome::NoRoute);
                 }
+                if meets_closed_port(skb, work) {
+                    return answer::refuse(skb, work);
+                }
             }
         }
         match open::open(skb, work, Device::NO_PEER) {
             Ok(hit) => request(skb, work, hit),
             Err(outcome) => work.discard(outcome),
         }
+    }
+}
+
+subprogram! {
+    /// Whether `draft` is for a TCP port of the node where nothing listens. IPv4
+    /// would send no reset: the route that a redirect attaches isn't of the local type.
+    fn meets_closed_port(skb: Skb, work: &mut Work) -> bool {
+        if work.next_hop.device != LOOPBACK_INDEX || !work.packet.is_syn() || !work.packet.ip.is_v4() {
+            return false;
+        }
+        work.target = work.draft.request(Form::Inside);
+        !socket::receives(skb, &work.target)
     }
 }
 

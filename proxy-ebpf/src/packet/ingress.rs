@@ -23,6 +23,11 @@ subprogram! {
         if tcp::answers(work.packet.segment.flags) {
             report::handshake_answered(work.packet.ip.source);
         }
+        // A port of a bridge receives what is addressed to the bridge. Any other
+        // such frame is not the node's, or will meet the hook of a macvlan.
+        if !skb.is_for_device() && DEVICES.entry(&skb.device()).is_none_or(|device| device.bridge == 0) {
+            return Step::NEXT;
+        }
         match work.packet.shape {
             Shape::Redirect => return Step::NEXT,
             Shape::Other => return Step::Begin { clashes: false },
@@ -108,10 +113,6 @@ subprogram! {
             Some(device) => (device.bridge, device.peer_netns, device.leads_to_pods != 0),
             None => (0, Device::NO_PEER, false),
         };
-        // A port of a bridge receives what is addressed to the bridge.
-        if bridge == 0 && !skb.is_for_device() {
-            return Verdict::NEXT;
-        }
         let may_pass = match open::decide(skb, work, FlowKind::Forwarded, from_pod_device) {
             Opening::Stopped(verdict) => return verdict,
             Opening::Service => {

@@ -2,6 +2,7 @@
 
 use proxy_common::flow::{Flow, FlowKind, Form, Tenure};
 use proxy_common::net::{TCP, UDP};
+use proxy_common::report::Outcome;
 use proxy_common::node::Signal;
 use proxy_common::service::{MemberKey, PortId};
 use proxy_common::tcp::TcpState;
@@ -11,8 +12,8 @@ use super::parse::Shape;
 use crate::flows::index::{self, Hit, Side};
 use crate::flows::slots;
 use crate::maps::{self, EJECTED, MEMBERS};
-use crate::select;
 use crate::sys::map::Entries;
+use crate::{report, select};
 
 /// The flow whose request this is, unless the packet should begin a new one.
 #[inline(always)]
@@ -89,8 +90,9 @@ pub fn is_reply(work: &Work, hit: &mut Hit) -> bool {
         && !flow.is_answered()
         && flow.tenure != Tenure::Inherited as u8
         && !flow.tcp.is_answered_by(&packet.segment);
-    if is_foreign {
+    if is_foreign && flow.tenure != Tenure::Contested as u8 {
         flow.tenure = Tenure::Contested as u8;
+        report::count(Outcome::PortClash);
     }
     !is_foreign
 }

@@ -84,6 +84,12 @@ pub fn sends(skb: Skb, request: &Tuple, netns: i32) -> bool {
         .is_some_and(|state| state != BPF_TCP_LISTEN && state != BPF_TCP_TIME_WAIT)
 }
 
+/// Whether a socket of the node would take `request`.
+#[inline(always)]
+pub fn receives(skb: Skb, request: &Tuple) -> bool {
+    receiver_state(skb.0.cast(), request, CURRENT_NETNS).is_some()
+}
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Domain {
     Inet,

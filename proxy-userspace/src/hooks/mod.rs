@@ -85,10 +85,10 @@ pub fn device_programs(network: &Network) -> impl Iterator<Item = (Hook, Program
             Framing::Ethernet => (Program::Ingress, Program::Egress),
             Framing::Bare => (Program::BareIngress, Program::BareEgress),
         };
-        [
-            (Hook::Device(link.index, Direction::Egress), egress),
-            (Hook::Device(link.index, Direction::Ingress), ingress),
-        ]
+        let egress = (Hook::Device(link.index, Direction::Egress), egress);
+        let ingress = (Hook::Device(link.index, Direction::Ingress), ingress);
+        let egress = link.is_hooked_on_egress().then_some(egress);
+        egress.into_iter().chain([ingress])
     })
 }
 

@@ -51,6 +51,14 @@ pub struct Address {
     pub is_source: bool,
 }
 
+impl Link {
+    /// What a macvlan sends meets its parent's hook. What it receives is not
+    /// addressed to its parent, so that needs a hook of its own.
+    pub fn is_hooked_on_egress(&self) -> bool {
+        self.kind != "macvlan"
+    }
+}
+
 impl Network {
     pub fn link(&self, index: u32) -> Option<&Link> {
         self.links
@@ -62,9 +70,7 @@ impl Network {
     /// The devices to attach to. Of stacked devices only one layer is chosen, so
     /// that a packet meets the programs once on its way in and once on its way out.
     pub fn hooked(&self) -> impl Iterator<Item = (&Link, Framing)> {
-        const UNHOOKED_KINDS: [&str; 7] = [
-            "bridge", "vrf", "macvlan", "ipvlan", "ifb", "dummy", "nlmon",
-        ];
+        const UNHOOKED_KINDS: [&str; 6] = ["bridge", "vrf", "ipvlan", "ifb", "dummy", "nlmon"];
         self.links.iter().filter_map(|link| {
             let controller = link.controller.and_then(|index| self.link(index));
             // An Open vSwitch internal port is the node's own end of the switch.

@@ -48,7 +48,14 @@ fn node() -> Network {
 fn one_layer_of_stacked_devices_is_hooked() {
     let network = node();
     let names: Vec<_> = network.hooked().map(|(link, _)| &*link.name).collect();
-    assert_eq!(names, ["lo", "bond0", "veth1", "cali1"]);
+    assert_eq!(names, ["lo", "bond0", "veth1", "cali1", "macvlan0"]);
+    let mut ingress_only = network
+        .hooked()
+        .filter(|(link, _)| !link.is_hooked_on_egress());
+    assert_eq!(
+        ingress_only.next().map(|(link, _)| &*link.name),
+        Some("macvlan0")
+    );
 }
 
 #[test]
