@@ -11,6 +11,7 @@
 //! A [`Flow`] fills one slot of the `flows` array, and `flow_index` leads from
 //! each form to that slot. Both directions therefore live and die together.
 
+use crate::filter::Duties;
 use crate::net::{Ip, TCP, Tuple};
 use crate::service::{NodeId, PortId};
 use crate::tcp::{TcpState, Tracker};
@@ -149,6 +150,38 @@ impl Flow {
         )
     }
 
+    /// The packets in `form` that a hook must change, or must see.
+    #[inline(always)]
+    pub fn duties(&self, form: Form) -> Duties {
+        let (none, is_forwarded) = (Duties::default(), self.kind() == FlowKind::Forwarded);
+        match form {
+            Form::Dialled => Duties {
+                request_in: is_forwarded,
+                request_out: !is_forwarded,
+                ..none
+            },
+            // A request that comes in already in this form is another connection's.
+            Form::Inside if is_forwarded => Duties {
+                request_in: true,
+                reply_in: self.bridge != 0,
+                request_out: self.masquerades != 0,
+                reply_out: true,
+            },
+            // And so is one that goes out in these, unless by way of loopback.
+            Form::Inside => Duties {
+                reply_in: true,
+                request_out: true,
+                reply_out: true,
+                ..none
+            },
+            Form::Wire => Duties {
+                reply_in: true,
+                request_out: true,
+                ..none
+            },
+        }
+    }
+
     #[inline(always)]
     pub const fn is_answered(&self) -> bool {
         self.tcp.server_sent != 0
@@ -266,7 +299,9 @@ stored! { 12,
         pub form: u8,
         /// A request's source is the key's first end.
         pub client_first: u8,
-        pub _pad: [u8; 2],
+        /// The [`Tallies`](crate::filter::Tallies) that the key counts in.
+        pub tallies: u8,
+        pub _pad: u8,
     }
 }
 

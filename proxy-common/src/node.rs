@@ -101,7 +101,9 @@ stored! { 48,
         /// The id of the namespace at its far end, or [`Device::NO_PEER`].
         pub peer_netns: i32,
         pub leads_to_pods: u8,
-        pub _pad: [u8; 7],
+        /// It leads to other machines, and not to this node's pods.
+        pub is_uplink: u8,
+        pub _pad: [u8; 6],
     }
 }
 

@@ -136,16 +136,12 @@ impl Tracker {
 #[inline(always)]
 fn follow(segment: &Segment, peer_expects: u32, sent: &mut u8, expects: &mut u32) {
     let credible = segment.seq.wrapping_sub(peer_expects).wrapping_add(BEHIND) < BEHIND + AHEAD;
-    if segment.flags & RST != 0 {
-        if credible {
-            *sent |= RST;
-        }
-    } else if segment.flags & ACK != 0 {
+    if credible && segment.flags & RST != 0 {
+        *sent |= RST;
+    } else if credible && segment.flags & ACK != 0 {
         *expects = segment.ack;
-        if credible {
-            // An end that goes on talking did not send the reset seen before.
-            *sent = (*sent & !RST) | ACK | (segment.flags & FIN);
-        }
+        // An end that goes on talking did not send the reset seen before.
+        *sent = (*sent & !RST) | ACK | (segment.flags & FIN);
     }
 }
 
@@ -223,6 +219,14 @@ mod tests {
                 "{flags:#x} from the client"
             );
         }
+    }
+
+    #[test]
+    fn a_stray_segment_does_not_make_another_credible() {
+        let mut tracker = established();
+        tracker.server_sends(&segment(ACK, 1 << 31, 1 << 30));
+        tracker.client_sends(&segment(RST, 1 << 30, 0));
+        assert_eq!(tracker.state(), TcpState::Established);
     }
 
     #[test]

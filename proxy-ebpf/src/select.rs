@@ -193,19 +193,20 @@ subprogram! {
     }
 }
 
-subprogram! {
-    /// Takes the best of a run of slots. It starts anywhere, to spread ties.
-    fn compare_backends(choice: &mut Choice, slots: u32) -> bool {
-        choice.best_score = 0;
-        let Some(first) = sys::random().checked_rem(slots) else { return false };
-        for step in 0..COMPARED_BACKENDS {
-            if step >= slots {
-                break;
-            }
-            consider_backend(choice, (first + step) % slots);
+/// Takes the best of a run of slots. It starts anywhere, to spread ties.
+#[inline(always)]
+fn compare_backends(choice: &mut Choice, slots: u32) -> bool {
+    choice.best_score = 0;
+    let Some(first) = sys::random().checked_rem(slots) else {
+        return false;
+    };
+    for step in 0..COMPARED_BACKENDS {
+        if step >= slots {
+            break;
         }
-        choice.best_score != 0
+        consider_backend(choice, (first + step) % slots);
     }
+    choice.best_score != 0
 }
 
 subprogram! {

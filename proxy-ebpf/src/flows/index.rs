@@ -1,6 +1,6 @@
 //! From a packet's tuple to its flow.
 
-use proxy_common::filter::flow_cell;
+use proxy_common::filter::{FlowCell, Tallies};
 use proxy_common::flow::{Flow, FlowKey, FlowRef, Form};
 use proxy_common::net::Tuple;
 use proxy_common::time::Moment;
@@ -30,6 +30,11 @@ impl Hit {
     }
 
     #[inline(always)]
+    pub fn is_over(&self, now: Moment) -> bool {
+        !self.is_intact() || maps::is_expired(self.flow, now)
+    }
+
+    #[inline(always)]
     pub fn release(&self) {
         slots::release_flow(self.slot, self.generation);
     }
@@ -45,48 +50,52 @@ pub enum Side {
 /// The unexpired flow that has `tuple` on that side.
 #[inline(always)]
 pub fn find(tuple: &Tuple, side: Side, now: Moment) -> Option<Hit> {
-    let form = match side {
-        Side::Dialled => Form::Dialled,
-        Side::Translated => Form::Inside,
-    };
+    let hit = find_any(tuple, side)?;
+    if hit.is_over(now) {
+        evict_flow(tuple, hit.form, hit.slot, hit.generation);
+        return None;
+    }
+    Some(hit)
+}
+
+/// As [`find`], but the flow may be over.
+#[inline(always)]
+pub fn find_any(tuple: &Tuple, side: Side) -> Option<Hit> {
     let mut found = FlowRef::default();
-    let is_request = look_up_flow(tuple, form, &mut found)?;
-    let hit = Hit {
+    let is_request = look_up_flow(tuple, matches!(side, Side::Translated), &mut found)?;
+    Some(Hit {
         flow: FLOWS.slot(found.slot)?,
         slot: found.slot,
         generation: found.generation,
         form: Form::from_code(found.form),
         is_request,
-    };
-    if !hit.is_intact() {
-        // The flow ended just as this key was added to it.
-        unlink_flow(tuple, form, hit.slot, hit.generation);
-        None
-    } else if maps::is_expired(hit.flow, now) {
-        hit.release();
-        None
-    } else {
-        Some(hit)
-    }
+    })
+}
+
+/// Ends the flow that `tuple` leads to. The key can outlast the flow, if it was
+/// added just as that ended.
+#[inline(always)]
+pub fn evict_flow(tuple: &Tuple, form: Form, slot: u32, generation: u32) {
+    slots::release_flow(slot, generation);
+    unlink_flow(tuple, form, slot, generation);
 }
 
 #[inline(always)]
-fn count_of(tuple: &Tuple, is_translated: bool) -> Option<&'static mut u32> {
-    let counts = FLOW_COUNTS.slot(flow_cell(tuple))?;
-    Some(if is_translated {
-        &mut counts.translated
+const fn side_tally(is_translated: bool) -> Tallies {
+    if is_translated {
+        Tallies::TRANSLATED
     } else {
-        &mut counts.dialled
-    })
+        Tallies::DIALLED
+    }
 }
 
 subprogram! {
     /// Returns whether the packet is a request.
-    fn look_up_flow(tuple: &Tuple, form: Form, found: &mut FlowRef) -> Option<bool> {
-        if *count_of(tuple, form != Form::Dialled)? == 0 {
+    fn look_up_flow(tuple: &Tuple, is_translated: bool, found: &mut FlowRef) -> Option<bool> {
+        if !FLOW_COUNTS.slot(FlowCell::of(tuple).index)?.has_any(side_tally(is_translated)) {
             return None;
         }
-        let (key, source_first) = FlowKey::of(tuple, form);
+        let (key, source_first) = FlowKey::of(tuple, if is_translated { Form::Inside } else { Form::Dialled });
         *found = *FLOW_INDEX.entry(&key)?;
         Some(source_first == (found.client_first != 0))
     }
@@ -95,13 +104,15 @@ subprogram! {
 subprogram! {
     /// Makes `request` lead to a flow, unless it already leads to one.
     pub fn link_flow(request: &Tuple, form: Form, slot: u32, generation: u32) -> bool {
-        let Some(count) = count_of(request, form != Form::Dialled) else { return false };
-        let (key, client_first) = FlowKey::of(request, form);
+        let cell = FlowCell::of(request);
+        let (Some(flow), Some(count)) = (FLOWS.slot(slot), FLOW_COUNTS.slot(cell.index)) else { return false };
+        let tallies = cell.duties(flow.duties(form)).or(side_tally(form != Form::Dialled));
         // Counted first, so that no packet is screened out while its key exists.
-        atomic::add(count, 1);
-        let linked = FLOW_INDEX.add(&key, &FlowRef { slot, generation, form: form as u8, client_first: client_first.into(), _pad: [0; 2] });
+        atomic::add_wide(&mut count.packed, tallies.weight());
+        let (key, client_first) = FlowKey::of(request, form);
+        let linked = FLOW_INDEX.add(&key, &FlowRef { slot, generation, form: form as u8, client_first: client_first.into(), tallies: tallies.0, _pad: 0 });
         if !linked {
-            atomic::decrement(count);
+            atomic::add_wide(&mut count.packed, tallies.weight().wrapping_neg());
         }
         linked
     }
@@ -123,19 +134,18 @@ subprogram! {
 
 #[inline(always)]
 fn unlink(key: &FlowKey, slot: u32, generation: u32) {
-    if FLOW_INDEX
+    let ours = FLOW_INDEX
         .entry(key)
-        .is_some_and(|found| found.slot == slot && found.generation == generation)
+        .filter(|found| found.slot == slot && found.generation == generation);
+    let tuple = Tuple::new(
+        key.protocol,
+        (key.first, key.first_port),
+        (key.second, key.second_port),
+    );
+    if let Some(tallies) = ours.map(|found| Tallies(found.tallies))
         && FLOW_INDEX.remove(key).is_ok()
-        && let Some(count) = count_of(
-            &Tuple::new(
-                key.protocol,
-                (key.first, key.first_port),
-                (key.second, key.second_port),
-            ),
-            key.translated != 0,
-        )
+        && let Some(count) = FLOW_COUNTS.slot(FlowCell::of(&tuple).index)
     {
-        atomic::decrement(count);
+        atomic::add_wide(&mut count.packed, tallies.weight().wrapping_neg());
     }
 }

@@ -20,6 +20,7 @@ const STRIDE: u32 = 100_003;
 
 /// A request for a source port. On success, `tuple` has it.
 #[repr(C)]
+#[derive(Default)]
 pub struct Claim {
     pub tuple: Tuple,
     pub slot: u32,
@@ -34,6 +35,9 @@ pub struct Claim {
     pub source_is_node: u8,
     /// Set if the port was taken over from a closed flow.
     pub inherited: u8,
+    pub has_holder: u8,
+    /// The slot and generation of the flow that has the port being tried.
+    pub holder: [u32; 2],
 }
 
 subprogram! {
@@ -59,28 +63,42 @@ subprogram! {
     }
 }
 
+/// A closed flow gives up the port once it has been idle for `least_idle`.
+#[inline(always)]
+fn try_port(skb: Skb, claim: &mut Claim, least_idle: u32) -> bool {
+    is_port_available(skb, claim, least_idle) && take_port(claim)
+}
+
 subprogram! {
-    /// A closed flow gives up the port once it has been idle for `least_idle`.
-    fn try_port(skb: Skb, claim: &mut Claim, least_idle: u32) -> bool {
+    /// Notes in `claim.holder` any flow that must first give the port up.
+    fn is_port_available(skb: Skb, claim: &mut Claim, least_idle: u32) -> bool {
         let tuple = &claim.tuple;
         if tuple.from() == tuple.to() {
             // Its replies could not be told from its requests.
             return false;
         }
-        let holder = index::find(tuple, Side::Translated, claim.now);
-        if holder.as_ref().is_some_and(|holder| !holder.flow.is_closed() || claim.now.since(holder.flow.last_seen) < least_idle) {
-            return false;
+        (claim.has_holder, claim.inherited) = (0, 0);
+        if let Some(holder) = index::find_any(tuple, Side::Translated) {
+            let is_over = holder.is_over(claim.now);
+            if !is_over && (!holder.flow.is_closed() || claim.now.since(holder.flow.last_seen) < least_idle) {
+                return false;
+            }
+            (claim.has_holder, claim.inherited) = (1, (!is_over).into());
+            claim.holder = [holder.slot, holder.generation];
         }
         // A pod's UDP socket would find itself here. Its direct traffic to a
         // backend has a flow of its own instead.
         let asks_sockets = claim.source_is_node != 0 || (tuple.protocol == TCP && claim.netns != Device::NO_PEER);
-        if asks_sockets && socket::sends(skb, tuple, claim.netns) {
-            return false;
+        !asks_sockets || !socket::sends(skb, tuple, claim.netns)
+    }
+}
+
+subprogram! {
+    fn take_port(claim: &Claim) -> bool {
+        let (form, [slot, generation]) = (Form::from_code(claim.form), claim.holder);
+        if claim.has_holder != 0 {
+            index::evict_flow(&claim.tuple, form, slot, generation);
         }
-        claim.inherited = holder.is_some().into();
-        if let Some(holder) = holder {
-            holder.release();
-        }
-        index::link_flow(tuple, Form::from_code(claim.form), claim.slot, claim.generation)
+        index::link_flow(&claim.tuple, form, claim.slot, claim.generation)
     }
 }

@@ -10,10 +10,10 @@ use proxy_common::service::{FrontendKind, PortId};
 
 use super::parse::Shape;
 use super::rewrite::translate;
-use super::{Step, Work, frame, open, track};
+use super::{Step, Work, frame, open, screen, track};
 use crate::flows::index::{self, Hit, Side};
 use crate::flows::ports::{self, Claim};
-use crate::maps::{self, DEVICES, NODE_ADDRESSES, is_marked};
+use crate::maps::{DEVICES, NODE_ADDRESSES, is_marked};
 use crate::select;
 use crate::sys::atomic;
 use crate::sys::map::Entries;
@@ -112,9 +112,8 @@ subprogram! {
             now: work.now,
             netns: Device::NO_PEER,
             form: Form::Wire as u8,
-            keeps_port: 0,
             source_is_node: 1,
-            inherited: 0,
+            ..Claim::default()
         };
         if !ports::claim_port(skb, &mut work.claim) {
             return Some(Outcome::PortsExhausted);
@@ -168,10 +167,7 @@ fn needs_reserving(skb: Skb, work: &mut Work) -> bool {
     if tuple.protocol != UDP {
         return false;
     }
-    let in_our_range = maps::settings().is_some_and(|settings| {
-        tuple.source_port.wrapping_sub(settings.first_snat_port) < settings.snat_ports
-    });
-    if in_our_range && skb.arrival_device() != 0 && is_marked(Mark::udp_backend(tuple.to())) {
+    if skb.arrival_device() != 0 && screen::may_take_our_port(tuple) {
         return NODE_ADDRESSES.entry(&tuple.source).is_some();
     }
     work.target = tuple.reversed();

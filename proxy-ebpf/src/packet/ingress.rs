@@ -109,9 +109,9 @@ fn reply(skb: Skb, work: &mut Work, hit: &mut Hit) -> Verdict {
 
 subprogram! {
     pub fn begin_at_ingress(skb: Skb, work: &mut Work, clashes: bool) -> Verdict {
-        let (bridge, netns, from_pod_device) = match DEVICES.entry(&skb.device()) {
-            Some(device) => (device.bridge, device.peer_netns, device.leads_to_pods != 0),
-            None => (0, Device::NO_PEER, false),
+        let (bridge, netns, from_pod_device, is_uplink) = match DEVICES.entry(&skb.device()) {
+            Some(device) => (device.bridge, device.peer_netns, device.leads_to_pods != 0, device.is_uplink != 0),
+            None => (0, Device::NO_PEER, false, false),
         };
         let may_pass = match open::decide(skb, work, FlowKind::Forwarded, from_pod_device) {
             Opening::Stopped(verdict) => return verdict,
@@ -122,8 +122,9 @@ subprogram! {
                 false
             }
             // One UDP socket may ask a backend directly and through its Service.
-            // Recording the first keeps the second off its tuple.
-            Opening::Direct if clashes || (work.packet.tuple.protocol == UDP && is_marked(Mark::udp_backend(work.packet.tuple.to()))) => !clashes,
+            // Recording the first keeps the second off its tuple. Other nodes do
+            // that for their own pods.
+            Opening::Direct if clashes || (!is_uplink && work.packet.tuple.protocol == UDP && is_marked(Mark::udp_backend(work.packet.tuple.to()))) => !clashes,
             Opening::Direct => return Verdict::NEXT,
         };
         match open::open(skb, work, netns) {

@@ -17,13 +17,13 @@ mod split;
 mod sum;
 mod track;
 
+use proxy_common::filter::Direction;
 use proxy_common::flow::Flow;
 use proxy_common::net::Tuple;
 use proxy_common::report::Outcome;
 use proxy_common::time::Moment;
 
 use self::parse::Packet;
-use self::screen::Direction;
 use crate::flows::ports::Claim;
 use crate::maps::WORK;
 use crate::report;

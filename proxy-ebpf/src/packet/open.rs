@@ -150,7 +150,7 @@ subprogram! {
             form: Form::Inside as u8,
             keeps_port: (!changes_port).into(),
             source_is_node: (source_is_node && !is_own_port).into(),
-            inherited: 0,
+            ..Claim::default()
         };
 
         let outcome = if ports::claim_port(skb, &mut work.claim) {

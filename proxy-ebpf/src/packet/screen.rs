@@ -2,23 +2,17 @@
 //! packets pay for this code, so it calls no helper. Whatever is unusual about
 //! a packet, it leaves to the full parser.
 
-use proxy_common::filter::{Mark, flow_cell};
+use proxy_common::filter::{Direction, FlowCell, Mark, Tallies};
 use proxy_common::net::{ICMP, ICMPV6, Ip, TCP, Tuple, UDP};
 use proxy_common::tcp;
 
 use super::frame::{Framing, IPV4, IPV6};
 use super::parse;
-use crate::maps::{FLOW_COUNTS, is_marked};
+use crate::maps::{self, FLOW_COUNTS, is_marked};
 use crate::report;
 use crate::select::may_be_service;
 use crate::sys::map::Slots;
 use crate::sys::skb::Skb;
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Direction {
-    In,
-    Out,
-}
 
 #[inline(always)]
 pub fn lets_pass(skb: Skb, framing: Framing, direction: Direction) -> bool {
@@ -91,17 +85,33 @@ fn screen(
         (source, source_port),
         (destination, destination_port),
     );
-    let counts = FLOW_COUNTS.slot(flow_cell(&tuple))?;
-    if counts.dialled | counts.translated != 0 {
+    let cell = FlowCell::of(&tuple);
+    let count = *FLOW_COUNTS.slot(cell.index)?;
+    // A SYN can clash with a flow in either direction.
+    if count.has_any(cell.duty(direction))
+        || (protocol == TCP && may_open && count.has_any(Tallies::TRANSLATED))
+    {
         return Some(false);
     }
     if !may_open {
         return Some(true);
     }
-    let may_dial =
-        (direction == Direction::In || skb.arrival_device() == 0) && may_be_service(&tuple);
-    let may_be_watched = protocol == UDP
-        && (is_marked(Mark::udp_backend(tuple.to()))
-            || (direction == Direction::Out && is_marked(Mark::node_port(source_port))));
-    Some(!may_dial && !may_be_watched)
+    let is_local = skb.arrival_device() == 0;
+    let may_dial = (direction == Direction::In || is_local) && may_be_service(&tuple);
+    let may_be_recorded = protocol == UDP
+        && match direction {
+            Direction::In => is_marked(Mark::udp_backend(tuple.to())),
+            Direction::Out => {
+                is_marked(Mark::node_port(source_port)) || (!is_local && may_take_our_port(&tuple))
+            }
+        };
+    Some(!may_dial && !may_be_recorded)
+}
+
+/// Whether a datagram is going to a backend from a port that we masquerade to.
+#[inline(always)]
+pub fn may_take_our_port(tuple: &Tuple) -> bool {
+    maps::settings().is_some_and(|settings| {
+        tuple.source_port.wrapping_sub(settings.first_snat_port) < settings.snat_ports
+    }) && is_marked(Mark::udp_backend(tuple.to()))
 }

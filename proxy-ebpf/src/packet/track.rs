@@ -2,8 +2,8 @@
 
 use proxy_common::flow::{Flow, FlowKind, Form, Tenure};
 use proxy_common::net::{TCP, UDP};
-use proxy_common::report::Outcome;
 use proxy_common::node::Signal;
+use proxy_common::report::Outcome;
 use proxy_common::service::{MemberKey, PortId};
 use proxy_common::tcp::TcpState;
 

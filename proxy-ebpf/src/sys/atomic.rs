@@ -21,3 +21,9 @@ pub fn exchange(target: &mut u32, old: u32, new: u32) -> bool {
     // SAFETY: a reference is valid and aligned.
     unsafe { atomic_cxchg::<u32, { SeqCst }, { SeqCst }>(target, old, new).1 }
 }
+
+#[inline(always)]
+pub fn add_wide(target: &mut u64, amount: u64) {
+    // SAFETY: a reference is valid and aligned.
+    unsafe { atomic_xadd::<u64, u64, { SeqCst }>(target, amount) };
+}

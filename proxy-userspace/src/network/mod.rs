@@ -49,6 +49,8 @@ pub struct Address {
     pub ip: IpAddr,
     /// It is global and settled, so that traffic can be masqueraded to it.
     pub is_source: bool,
+    /// Other addresses are on its link.
+    pub has_subnet: bool,
 }
 
 impl Link {
@@ -103,8 +105,17 @@ impl Network {
                 .filter(|_| link.index != LOOPBACK_INDEX)
                 .unwrap_or(Device::NO_PEER),
             leads_to_pods: leads_to_pods.into(),
-            _pad: [0; 7],
+            is_uplink: (bridge.is_none() && self.is_uplink(link)).into(),
+            _pad: [0; 6],
         }
+    }
+
+    /// A node that is itself a container has a veth for an uplink, told by its subnet.
+    fn is_uplink(&self, link: &Link) -> bool {
+        let has_subnet = |address: &Address| {
+            address.device == link.index && address.is_source && address.has_subnet
+        };
+        !matches!(&*link.kind, "veth" | "tun" | "netkit") || self.addresses.iter().any(has_subnet)
     }
 
     /// As netfilter chooses it: the device's first address, or else any device's.

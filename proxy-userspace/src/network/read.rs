@@ -82,6 +82,7 @@ fn address(payload: &[u8]) -> Option<Address> {
     Some(Address {
         device: header.index,
         ip,
+        has_subnet: usize::from(header.prefix_len) < bytes.len() * 8,
         is_source: header.scope == AddressScope::Universe
             && !header.flags.intersects(unsettled)
             && !is_deprecated,

@@ -13,6 +13,7 @@ fn network(links: &[(&str, &str, Option<u32>)], addresses: &[(u32, &str)]) -> Ne
     let address = |&(device, ip): &(u32, &str)| Address {
         device,
         ip: ip.parse().unwrap(),
+        has_subnet: true,
         is_source: device != LOOPBACK_INDEX,
     };
     Network {
