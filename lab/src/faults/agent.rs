@@ -6,7 +6,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 
-use super::arena::{Arena, RECOVERY, service_entries};
+use super::arena::{Arena, RECOVERY, judge, service_entries};
+use super::load::Traffic;
 use super::{Finding, Setup};
 use crate::{Node, Process, Source, within};
 
@@ -74,26 +75,28 @@ pub fn upgrades(setup: &Setup) -> Result<Vec<Finding>> {
     let web = arena.web()?;
     let targets = web.cluster_ip(80);
 
-    let mut findings = Vec::new();
-    for (case, flags, (map, size)) in [
-        (
-            "other code and larger Service maps",
-            &["--max-flows=16384", "--datapath-log"][..],
-            ("backends", 2000),
-        ),
-        (
-            "a larger flow table",
-            &["--max-flows=32768"],
-            ("flows", 32768),
-        ),
-    ] {
-        let flags = [flags, &["--max-backends=2000"]].concat();
-        findings.extend(arena.unnoticed(case, &targets, || {
-            arena.each(|_, node| {
-                Ok(upgrade(node, &flags).and_then(|()| check_size(node, map, size)))
-            })
-        })?);
-    }
+    let resize = |flags: &[&str], map, size| {
+        arena.each(|_, node| Ok(upgrade(node, flags).and_then(|()| check_size(node, map, size))))
+    };
+    let mut findings = arena.unnoticed("other code and larger Service maps", &targets, || {
+        resize(
+            &["--max-flows=16384", "--max-backends=2000", "--datapath-log"],
+            "backends",
+            2000,
+        )
+    })?;
+    let moved = arena.under_load("a larger flow table", &targets, || {
+        resize(
+            &["--max-flows=32768", "--max-backends=2000"],
+            "flows",
+            32768,
+        )
+    })?;
+    findings.extend(judge(moved, |finding, outcome| {
+        // What begins while the flows are moved has to send its first packet again.
+        finding.forbid(|failure| matches!(failure.traffic, Traffic::OpenTcp | Traffic::OpenUdp));
+        finding.require(outcome);
+    }));
     findings.extend(arena.unnoticed("a second agent", &targets, || {
         arena.each(|_, node| Ok(start_second_agent(&arena, node)))
     })?);
