@@ -3,6 +3,10 @@
 //! Other CPUs share these values, so the references are not truly exclusive.
 //! Their types hold only integers, for which a torn read is a wrong value at
 //! worst, and each use says how it copes.
+#![expect(
+    clippy::mut_from_ref,
+    reason = "a map is a shared handle to mutable values"
+)]
 
 use aya_ebpf::bindings::{BPF_ANY, BPF_NOEXIST};
 use aya_ebpf::btf_maps::lpm_trie::Key;

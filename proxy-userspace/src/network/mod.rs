@@ -115,7 +115,11 @@ impl Network {
         let has_subnet = |address: &Address| {
             address.device == link.index && address.is_source && address.has_subnet
         };
-        !matches!(&*link.kind, "veth" | "tun" | "netkit") || self.addresses.iter().any(has_subnet)
+        match &*link.kind {
+            "tun" | "netkit" => false,
+            "veth" => self.addresses.iter().any(has_subnet),
+            _ => true,
+        }
     }
 
     /// As netfilter chooses it: the device's first address, or else any device's.
