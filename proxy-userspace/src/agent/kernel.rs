@@ -92,10 +92,10 @@ impl Kernel {
         for kind in ["map_entry", "attachment", "pin"] {
             metrics.repaired(kind, 0);
         }
-        let folder = pins.path().to_owned();
+        let (folder, limits) = (pins.path().to_owned(), options.limits);
         metrics.read_kernel_with(move || {
             Maps::open(&folder)
-                .and_then(|maps| stats(&maps))
+                .and_then(|maps| stats(&maps, limits))
                 .unwrap_or_default()
         });
         let now = Instant::now();
@@ -238,7 +238,7 @@ impl Kernel {
     }
 }
 
-fn stats(maps: &Maps) -> Result<KernelStats> {
+fn stats(maps: &Maps, limits: Limits) -> Result<KernelStats> {
     let drops = Outcome::ALL.iter().filter(|outcome| outcome.is_drop());
     Ok(KernelStats {
         drops: drops
@@ -250,7 +250,7 @@ fn stats(maps: &Maps) -> Result<KernelStats> {
             .map(|(name, entries, capacity)| TableUse {
                 name,
                 entries,
-                capacity: capacity.into(),
+                capacity: limits.ceiling(name, capacity).into(),
             })
             .collect(),
     })

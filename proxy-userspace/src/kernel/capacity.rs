@@ -71,6 +71,16 @@ impl Limits {
         }
     }
 
+    /// The most that the map `name`, now of `size`, can come to hold.
+    pub fn ceiling(&self, name: &str, size: u32) -> u32 {
+        let grows = |table: Table| table.name() == name && self.fixed(table).is_none();
+        if Table::ALL.into_iter().any(grows) {
+            size.max(MOST_ENTRIES)
+        } else {
+            size
+        }
+    }
+
     /// The size to give `table` so that it holds `needed` entries, if it may grow that far.
     pub fn grown(&self, table: Table, needed: usize) -> Option<u32> {
         let needed = u32::try_from(needed)
@@ -114,6 +124,8 @@ mod tests {
             ..Limits::default()
         };
         assert_eq!(limits.grown(Table::Services, 11), None);
+        assert_eq!(limits.ceiling("services", 10), 10);
+        assert_eq!(limits.ceiling("backends", 65_536), MOST_ENTRIES);
         assert_eq!(limits.grown(Table::Backends, 500_000), Some(1 << 20));
         assert_eq!(limits.grown(Table::Backends, 5_000_000), None);
     }

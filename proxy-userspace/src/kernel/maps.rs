@@ -168,8 +168,9 @@ impl Maps {
             map.scan(|_, _| entries += 1)?;
             usage.push((name, entries, map.capacity));
         }
+        // The others give way, so a table that is full of them is no concern.
         let mut flows = 0;
-        self.scan_flows(|_| flows += 1)?;
+        self.scan_flows(|flow| flows += u64::from(flow.is_live()))?;
         usage.push(("flows", flows, self.flows.raw().capacity));
         Ok(usage)
     }
