@@ -105,7 +105,12 @@ fn a_mount_reconnects_from_its_old_port_to_a_moved_server(c: &Cluster) -> Result
     const RESERVED_PORT: u16 = 700;
     let (old, new) = (c.node(1).backend("old")?, c.node(2).backend("new")?);
     let mut nfs = c.service("nfs", |s| s.ports([tcp(2049)]).backends([&old]))?;
-    let mount = |target| connect_from(c.node(0), RESERVED_PORT, target);
+    // A program that another scenario is starting holds a closed socket for a moment.
+    let mount = |target| {
+        lab::within(lab::PATIENCE, || {
+            connect_from(c.node(0), RESERVED_PORT, target)
+        })
+    };
     let mut mounts = nfs
         .cluster_ip(2049)
         .into_iter()

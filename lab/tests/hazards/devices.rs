@@ -15,7 +15,8 @@ pub fn scenarios() -> Vec<Scenario> {
         scenario!(a_device_stacked_on_the_uplink),
         scenario!(a_tunnel_with_no_link_header),
         scenario!(a_backend_beyond_a_tunnel),
-        scenario!(an_address_on_loopback_comes_and_goes),
+        // Loopback's address is the first choice for masquerading towards a routed pod.
+        scenario!(an_address_on_loopback_comes_and_goes).alone(),
         scenario!(the_overlays_own_address).when(overlay),
         scenario!(a_backend_that_only_a_routing_rule_leads_to),
         scenario!(node_ports_only_on_the_listed_addresses)

@@ -108,18 +108,8 @@ fn ip_options_and_extension_headers(c: &Cluster) -> Result<()> {
     let ways = every_way(c, &echo)?;
     for size in [0, SIX_FRAGMENTS] {
         along(&ways, |client, target| {
-            let connect = || {
-                anyhow::Ok(Connection::open(
-                    socket_with_options(client, target)?,
-                    target,
-                    PATIENCE,
-                )?)
-            };
-            if client.ips() == c.node(0).ips() && target.protocol == Protocol::Udp {
-                // With options, the node's own datagrams are not fragmented until it knows the MTU.
-                within(PATIENCE, || connect()?.echo(size, SILENCE).answer())?;
-            }
-            echoes(c, client, connect()?, size)
+            let socket = socket_with_options(client, target)?;
+            echoes(c, client, Connection::open(socket, target, PATIENCE)?, size)
         })
         .with_context(|| format!("with {size} bytes"))?;
     }

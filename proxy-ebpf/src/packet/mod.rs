@@ -47,6 +47,8 @@ pub struct Work {
     claim: Claim,
     next_hop: NextHop,
     chunk: sum::Chunk,
+    /// IP options or extension headers, while a datagram is cut.
+    options: [u8; split::LONGEST_OPTIONS],
     now: Moment,
     /// The packet is one of the node's own, on the loopback device.
     from_host: u8,

@@ -53,6 +53,10 @@ pub struct IpLayer {
     pub transport: u32,
     /// Where the header says that the packet ends.
     pub end: u32,
+    /// Where a fragment's share of its datagram begins. Only set for a fragment.
+    pub share: u32,
+    /// The byte of an IPv6 packet that names `protocol`.
+    pub protocol_field: u32,
     pub fragment_id: u32,
     /// In bytes.
     pub fragment_offset: u16,
@@ -251,6 +255,7 @@ fn read_v4(skb: Skb, ip: &mut IpLayer) -> Option<u32> {
     ip.source = Ip::from_v4(u32::from_ne_bytes(header.src_addr));
     ip.destination = Ip::from_v4(u32::from_ne_bytes(header.dst_addr));
     ip.transport = ip.start + header_len;
+    ip.share = ip.transport;
     ip.protocol = header.proto;
     ip.set_fragment_id(header.id());
     ip.fragment_offset = header.frag_offset() * 8;
@@ -271,6 +276,7 @@ fn read_v6(skb: Skb, ip: &mut IpLayer) -> Option<u32> {
     };
     ip.transport = ip.start + IPV6_LEN;
     ip.protocol = header.next_hdr;
+    ip.protocol_field = ip.start + core::mem::offset_of!(Ipv6Hdr, next_hdr) as u32;
     (ip.fragment_offset, ip.more_fragments) = (0, 0);
     // A mapped address on the wire would pass for IPv4 from here on.
     if header.version() != 6 || ip.source.is_v4() || ip.destination.is_v4() {
@@ -289,6 +295,7 @@ subprogram! {
     fn skip_extension(skb: Skb, ip: &mut IpLayer) -> Option<()> {
         let [first, id] = skb.load::<[u32; 2]>(ip.transport)?;
         let [next, len, third, fourth] = first.to_ne_bytes();
+        ip.protocol_field = ip.transport;
         match ip.protocol {
             // With segments left, the header's destination isn't the final one.
             ROUTING if fourth != 0 => return None,
@@ -297,6 +304,7 @@ subprogram! {
                 ip.fragment_offset = u16::from_be_bytes([third, fourth]) & !7;
                 ip.more_fragments = fourth & 1;
                 ip.transport += 8;
+                ip.share = ip.transport;
             }
             _ => ip.transport += (u32::from(len) + 1) * 8,
         }
