@@ -89,7 +89,7 @@ impl Site {
             "link set lo up
              link add switch address 02:00:00:00:00:01 up type bridge mcast_snooping 0
              address add {}/16 dev switch
-             address add {}/64 dev switch
+             address add {}/64 dev switch nodad
              route add blackhole 0.0.0.0/0
              route add blackhole ::/0",
             GATEWAY.v4, GATEWAY.v6

@@ -60,7 +60,7 @@ impl Cni {
             node.ip(&format!(
                 "link add cni0 address 02:00:00:00:01:{index:02x} mtu {mtu} up type bridge mcast_snooping 0
                  address add {v4}/16 dev cni0
-                 address add {v6}/64 dev cni0"
+                 address add {v6}/64 dev cni0 nodad"
             ))?;
         }
         if self == Self::Vxlan {
@@ -88,7 +88,7 @@ impl Cni {
                 "link set lo up
                  link set eth0 up
                  address add {v4}/32 dev eth0
-                 address add {v6}/128 dev eth0
+                 address add {v6}/128 dev eth0 nodad
                  neighbour add 169.254.1.1 lladdr {MAC} dev eth0
                  neighbour add fe80::ecee:eeff:feee:eeee lladdr {MAC} dev eth0
                  route add 169.254.1.1 dev eth0
@@ -119,7 +119,7 @@ pub(crate) fn on_link(Ips { v4, v6 }: Ips, gateway: Ips) -> String {
         "link set lo up
          link set eth0 up
          address add {v4}/16 dev eth0
-         address add {v6}/64 dev eth0
+         address add {v6}/64 dev eth0 nodad
          route add default via {}
          route add ::/0 via {}",
         gateway.v4, gateway.v6
@@ -145,7 +145,7 @@ fn set_up_vxlan(node: &Host, index: u8, peers: impl Iterator<Item = u8>) -> Resu
     node.ip(&format!(
         "link add vxlan0 address {} mtu 1450 up type vxlan id 1 local {} dev eth0 dstport 8472 nolearning
          address add {v4}/32 dev vxlan0
-         address add {}/128 dev vxlan0",
+         address add {}/128 dev vxlan0 nodad",
         mac(index),
         node.ips().v4,
         tunnel_v6(v6),

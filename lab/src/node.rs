@@ -119,7 +119,7 @@ impl Node {
         pod.ip(&format!(
             "link add guest up type veth peer name eth0 netns {}
              address add {}/16 dev guest
-             address add {}/64 dev guest",
+             address add {}/64 dev guest nodad",
             guest.netns_path(),
             gateway.v4,
             gateway.v6

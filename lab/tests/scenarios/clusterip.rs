@@ -203,7 +203,7 @@ fn an_unallocated_address_is_dropped_and_another_proxys_is_not(c: &Cluster) -> R
     // The other proxy is a pod that owns the addresses.
     let ips = web.cluster_ips;
     other.ip(&format!(
-        "address add {} dev eth0\naddress add {} dev eth0",
+        "address add {} dev eth0\naddress add {} dev eth0 nodad",
         ips.v4, ips.v6
     ))?;
     c.node(0).route(ips.both(), &other)?;

@@ -115,7 +115,7 @@ pub fn assign(host: &Host, device: &str, ips: Ips) -> Result<Host> {
     host.ip(&format!(
         "link set {device} up
          address add {v4}/24 dev {device}
-         address add {v6}/64 dev {device}"
+         address add {v6}/64 dev {device} nodad"
     ))?;
     Ok(host.at(ips))
 }
