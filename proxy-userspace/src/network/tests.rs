@@ -96,8 +96,8 @@ fn the_kernels_devices_and_addresses_are_read() {
     crate::testing::private_network();
     for command in [
         "link add br0 type bridge",
-        "link add a type veth peer name b",
-        "link set a master br0",
+        "link add near type veth peer name far",
+        "link set near master br0",
         "tuntap add tun0 mode tun",
         "address add 192.0.2.1/24 dev br0",
         "address add 192.0.2.2/24 dev br0",
@@ -115,7 +115,7 @@ fn the_kernels_devices_and_addresses_are_read() {
     let hooked = |name: &str| network.hooked().find(|(link, _)| link.name == name);
     assert_eq!(hooked("br0"), None);
     assert_eq!(hooked("tun0").unwrap().1, Framing::Bare);
-    let port = network.device(hooked("a").unwrap().0, &DetectLocal::ClusterCidr);
+    let port = network.device(hooked("near").unwrap().0, &DetectLocal::ClusterCidr);
     assert_eq!(network.link(port.bridge).unwrap().name, "br0");
     assert_eq!(IpAddr::from(port.source_v4).to_string(), "192.0.2.1");
 }
