@@ -118,9 +118,11 @@ argument!([] bool as u32, |value| value.into_word(), |raw| Some(Word::from_word(
 argument!([] Moment as u32, |value| value.into_word(), |raw| Some(Word::from_word(raw)));
 argument!([] Form as u32, |value| value.into_word(), |raw| Some(Word::from_word(raw)));
 argument!([] Skb as *mut __sk_buff, |skb| skb.0, |raw| Some(Self(raw)));
-// SAFETY: the pointer is the caller's reference, which outlives the call.
-argument!([T] & T as *const T, |value| value, |raw| unsafe {
-    raw.as_ref()
+argument!([T] & T as *const T, |value| value, |raw| {
+    // SAFETY: the pointer is the caller's reference, which outlives the call.
+    unsafe { raw.as_ref() }
 });
-// SAFETY: as above.
-argument!([T] &mut T as *mut T, |value| value, |raw| unsafe { raw.as_mut() });
+argument!([T] &mut T as *mut T, |value| value, |raw| {
+    // SAFETY: as above.
+    unsafe { raw.as_mut() }
+});

@@ -195,7 +195,7 @@ fn apply(writer: &mut Writer, service: u8, plan: Option<&ServicePlan>) -> io::Re
 
 fn backend(number: u16) -> plan::Backend {
     let [high, low] = number.to_be_bytes();
-    let local = number % 3 == 0;
+    let local = number.is_multiple_of(3);
     plan::Backend {
         address: ([10, 244, high, low], 8080).into(),
         node: Some(Name::new("far")),
