@@ -184,7 +184,7 @@ fn read_packet(skb: Skb, packet: &mut Packet, ip_start: u32, now: Moment) -> Opt
 fn read_transport(skb: Skb, packet: &mut Packet) -> Option<Shape> {
     let at = packet.ip.transport;
     let ports = if packet.ip.protocol == TCP {
-        let [ports, seq, ack, fourth] = skb.load::<[u32; 4]>(at)?;
+        let [ports, seq, ack, fourth] = skb.load_header::<[u32; 4]>(at)?;
         let [data_offset, flags, ..] = fourth.to_ne_bytes();
         packet.transport_len = u32::from(data_offset >> 4) * 4;
         packet.segment = Segment {
@@ -196,7 +196,7 @@ fn read_transport(skb: Skb, packet: &mut Packet) -> Option<Shape> {
         (packet.transport_len >= TCP_LEN).then_some(ports)?
     } else {
         packet.transport_len = UdpHdr::LEN as u32;
-        skb.load(at)?
+        skb.load_header(at)?
     };
     (packet.tuple.source_port, packet.tuple.destination_port) = ports_of(ports);
     (at + packet.transport_len <= packet.ip.end).then_some(Shape::Transport)
@@ -249,7 +249,7 @@ subprogram! {
 #[inline(always)]
 fn read_v4(skb: Skb, ip: &mut IpLayer) -> Option<u32> {
     const MORE_FRAGMENTS: u8 = 1;
-    let header: Ipv4Hdr = skb.load(ip.start)?;
+    let header: Ipv4Hdr = skb.load_header(ip.start)?;
     let header_len = u32::from(header.ihl());
     ip.is_v4 = 1;
     ip.source = Ip::from_v4(u32::from_ne_bytes(header.src_addr));

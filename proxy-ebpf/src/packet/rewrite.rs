@@ -8,7 +8,7 @@ use proxy_common::node::Signal;
 use proxy_common::report::Outcome;
 
 use super::Work;
-use super::parse::{IpLayer, Packet, Shape, ports_word};
+use super::parse::{IPV4_LEN, IpLayer, Packet, Shape, ports_word};
 use crate::flows::index::Hit;
 use crate::sys::skb::{Skb, Verdict};
 use crate::{maps, report};
@@ -28,7 +28,15 @@ pub fn translate(
         return Verdict::DROP;
     }
     aim(hit.flow, form, hit.is_request, &mut work.target);
-    if hit.is_intact() && rewrite_packet(skb, &work.packet, &work.target).is_some() {
+    let (packet, target) = (&work.packet, &work.target);
+    let rewrite = || {
+        if packet.shape == Shape::Error {
+            rewrite_error(skb, packet, target)
+        } else {
+            rewrite_packet(skb, packet, target)
+        }
+    };
+    if hit.is_intact() && rewrite().is_some() {
         onward(work)
     } else {
         report::count(Outcome::RewriteFailed);
@@ -47,19 +55,26 @@ subprogram! {
 
 subprogram! {
     fn rewrite_packet(skb: Skb, packet: &Packet, target: &Tuple) -> Option<()> {
-        if packet.shape == Shape::Error {
-            return rewrite_error(skb, packet, target);
-        }
         let (old_ports, new_ports) = (ports_word(&packet.tuple), ports_word(target));
         if old_ports == new_ports && packet.ip.source == target.source && packet.ip.destination == target.destination {
             return Some(());
         }
-        let addresses = readdress(skb, &packet.ip, target.source, target.destination, true)?;
+        let (ip, ports) = (&packet.ip, Sum::default().without(old_ports).with(new_ports));
+        if packet.shape == Shape::Transport && ip.is_v4() && ip.transport == ip.start + IPV4_LEN {
+            // The commonest case in one helper call, not three: these fields are adjacent.
+            let addresses = Sum::default().replacing(ip.source, target.source).replacing(ip.destination, target.destination);
+            let at = ip.start + 8;
+            let [ttl_and_protocol, checksum]: [u16; 2] = bytemuck::cast(skb.load_header::<u32>(at)?);
+            let third = bytemuck::cast([ttl_and_protocol, addresses.applied_to(checksum)]);
+            skb.store(at, &[third, target.source.v4(), target.destination.v4(), new_ports])?;
+            return skb.change_checksum(ip.transport_checksum(), addresses, ports);
+        }
+        let addresses = readdress(skb, ip, target.source, target.destination, true)?;
         if packet.shape == Shape::LaterFragment {
             return Some(());
         }
         skb.store(packet.ip.transport, &new_ports)?;
-        skb.change_checksum(packet.ip.transport_checksum(), addresses, Sum::default().without(old_ports).with(new_ports))
+        skb.change_checksum(ip.transport_checksum(), addresses, ports)
     }
 }
 

@@ -20,8 +20,10 @@ use crate::{report, select};
 pub fn dialled_flow(work: &mut Work, is_ours: impl FnOnce(&Flow) -> bool) -> Option<Hit> {
     let hit =
         index::find(&work.packet.tuple, Side::Dialled, work.now).filter(|hit| is_ours(hit.flow))?;
-    let is_over =
-        work.packet.may_open() && supersede_flow(work, hit.flow, hit.slot, hit.generation);
+    let is_settled = hit.flow.protocol == UDP && hit.flow.epoch == maps::epoch();
+    let is_over = work.packet.may_open()
+        && !is_settled
+        && supersede_flow(work, hit.flow, hit.slot, hit.generation);
     (!is_over).then_some(hit)
 }
 

@@ -146,6 +146,26 @@ impl Skb {
         loaded.then(|| unsafe { value.assume_init().0 })
     }
 
+    /// As [`Self::load`], but a header near the front takes no helper call.
+    #[inline(always)]
+    pub fn load_header<T: Plain>(self, offset: u32) -> Option<T> {
+        #[repr(C, align(4))]
+        struct Words<T>(T);
+
+        let Some(after) = checked_len(offset.wrapping_add(1), 128) else {
+            return self.load(offset);
+        };
+        let at = self.start() as usize + (after - 1) as usize;
+        if at + size_of::<Words<T>>() > self.end() as usize {
+            return self.load(offset);
+        }
+        // SAFETY: as for `peek`, and any bytes are a `T`.
+        let header = unsafe { (at as *const Words<T>).read() };
+        // Keeps the two ways apart: the verifier lets one load read only one kind of memory.
+        super::fence();
+        Some(header.0)
+    }
+
     /// Fills the first `len` bytes of `buffer`.
     #[inline(always)]
     pub fn load_into<T: Plain>(self, offset: u32, buffer: &mut T, len: u32) -> Option<()> {
