@@ -11,8 +11,8 @@ use proxy_common::node::{
 };
 use proxy_common::report::{Decision, OUTCOME_SLOTS, TraceLease};
 use proxy_common::service::{
-    Affinity, AffinityKey, Backend, BackendKey, ClusterIp, Frontend, FrontendKey, Load, Member,
-    MemberKey, NodeId, PortId, PortName,
+    self, Affinity, AffinityKey, Backend, BackendKey, ClusterIp, DialledSlot, Frontend,
+    FrontendKey, Load, Member, MemberKey, NodeId, PortId, PortName,
 };
 use proxy_common::time::Moment;
 
@@ -73,6 +73,8 @@ pub static FLOW_COUNTS: Array<FlowCount, FLOW_CELLS> = Array::new();
 pub static AFFINITY: Table<AffinityKey, Affinity> = Table::new();
 #[btf_map(name = "dialled")]
 pub static DIALLED: SkStorage<FrontendKey> = SkStorage::new();
+#[btf_map(name = "dialled_slots")]
+pub static DIALLED_SLOTS: Array<DialledSlot, { service::DIALLED_SLOTS }> = Array::new();
 /// Indexed by [`Cursor`].
 #[btf_map(name = "cursors")]
 static CURSORS: Array<u32, 4> = Array::new();

@@ -4,14 +4,14 @@
     reason = "programs are exported symbols in named sections"
 )]
 
-use aya_ebpf::macros::{cgroup_sock_addr, classifier};
-use aya_ebpf::programs::{SockAddrContext, TcContext};
+use aya_ebpf::macros::{cgroup_sock, cgroup_sock_addr, classifier};
+use aya_ebpf::programs::{SockAddrContext, SockContext, TcContext};
 
 use crate::flows::upkeep;
 use crate::packet::{self, Framing};
 use crate::shortcut;
 use crate::sys::skb::Skb;
-use crate::sys::socket::{Domain, SocketCall};
+use crate::sys::socket::{self, Domain, SocketCall};
 
 #[classifier]
 pub fn proxy_ingress(ctx: TcContext) -> i32 {
@@ -75,6 +75,14 @@ pub fn proxy_peer4(ctx: SockAddrContext) -> i32 {
 #[cgroup_sock_addr(getpeername6)]
 pub fn proxy_peer6(ctx: SockAddrContext) -> i32 {
     shortcut::name_peer(SocketCall::of(&ctx, Domain::Inet6));
+    PROCEED
+}
+
+#[cgroup_sock(sock_release)]
+pub fn proxy_release(ctx: SockContext) -> i32 {
+    if let Some(socket) = socket::closing_cookie(&ctx) {
+        shortcut::release(socket);
+    }
     PROCEED
 }
 

@@ -8,10 +8,12 @@ use proxy_common::net::{Ip, TCP, Tuple};
 use proxy_common::node::Settings;
 use proxy_common::policy::{self, Client, Source};
 use proxy_common::report::Outcome;
-use proxy_common::service::{Frontend, FrontendKey, FrontendKind, Scheduler};
+use proxy_common::service::{self, DialledSlot, Frontend, FrontendKey, FrontendKind, Scheduler};
 
-use crate::maps::{self, is_marked};
+use crate::maps::{self, DIALLED_SLOTS, is_marked};
 use crate::select::{self, Choice};
+use crate::sys::atomic;
+use crate::sys::map::Slots;
 use crate::sys::socket::SocketCall;
 use crate::{report, sys};
 
@@ -22,7 +24,7 @@ const MOUNT_PORTS: [u16; 3] = [111, 445, 2049];
 pub fn connect(call: SocketCall) {
     if call.is_tcp()
         && translate(call).is_none()
-        && let Some(earlier) = call.dialled(false)
+        && let Some(earlier) = memory_of(call, false)
     {
         // A socket can be disconnected and used again.
         earlier.port = 0;
@@ -31,11 +33,35 @@ pub fn connect(call: SocketCall) {
 
 #[inline(always)]
 pub fn name_peer(call: SocketCall) {
-    if let Some(dialled) = call.dialled(false)
+    if let Some(dialled) = memory_of(call, false)
         && dialled.port != 0
     {
         call.set_address((dialled.address, dialled.port));
     }
+}
+
+#[inline(always)]
+pub fn release(socket: u64) {
+    if let Some(slot) = slot_of(socket).filter(|slot| slot.socket == socket) {
+        atomic::exchange_wide(&mut slot.socket, socket, 0);
+    }
+}
+
+/// Cookies count up, so sockets that are open together seldom share a slot.
+#[inline(always)]
+fn slot_of(socket: u64) -> Option<&'static mut DialledSlot> {
+    DIALLED_SLOTS.slot(socket as u32 % service::DIALLED_SLOTS as u32)
+}
+
+/// Where the address that the socket dialled is kept. `create` makes the place.
+#[inline(always)]
+fn memory_of(call: SocketCall, create: bool) -> Option<&'static mut FrontendKey> {
+    let socket = call.cookie();
+    let slot = slot_of(socket)?;
+    if slot.socket == socket || (create && atomic::exchange_wide(&mut slot.socket, 0, socket)) {
+        return Some(&mut slot.frontend);
+    }
+    call.storage(create)
 }
 
 #[inline(always)]
@@ -76,7 +102,7 @@ fn translate(call: SocketCall) -> Option<()> {
     );
     choice.decision.tuple = Tuple::new(TCP, (dialled.0.any_of_family(), 0), dialled);
     choice.choose(route.set, now).ok()?;
-    *call.dialled(true)? = key;
+    *memory_of(call, true)? = key;
     call.set_address(choice.decision.backend.endpoint());
     report::handshake_begun(&choice.decision.backend, now);
     report::record(&mut choice.decision, Outcome::Shortcut);

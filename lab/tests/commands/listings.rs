@@ -34,7 +34,7 @@ fn status_shows_the_agent_its_hooks_and_drops(c: &Cluster) -> Result<()> {
         status["agent"]["running"] == true && status["agent"]["node"] == node.name(),
         "{status:#}"
     );
-    ensure!(status["socket_hooks"] == json!(["connect4", "connect6", "peer4", "peer6"]));
+    ensure!(status["socket_hooks"] == json!(["connect4", "connect6", "peer4", "peer6", "release"]));
     ensure!(status["device_hooks"]["attached"].as_u64() >= Some(6));
     ensure!(status["drops"]["no_endpoints"].as_u64() >= Some(4));
     ensure!(find(&status["tables"], json!({"name": "services"}))?["entries"].as_u64() >= Some(4));

@@ -27,3 +27,9 @@ pub fn add_wide(target: &mut u64, amount: u64) {
     // SAFETY: a reference is valid and aligned.
     unsafe { atomic_xadd::<u64, u64, { SeqCst }>(target, amount) };
 }
+
+#[inline(always)]
+pub fn exchange_wide(target: &mut u64, old: u64, new: u64) -> bool {
+    // SAFETY: a reference is valid and aligned.
+    unsafe { atomic_cxchg::<u64, { SeqCst }, { SeqCst }>(target, old, new).1 }
+}

@@ -8,7 +8,7 @@ use aya_ebpf::bindings::{
     bpf_sock_addr,
 };
 use aya_ebpf::helpers::generated as helpers;
-use aya_ebpf::programs::SockAddrContext;
+use aya_ebpf::programs::{SockAddrContext, SockContext};
 use proxy_common::net::{Ip, TCP, Tuple};
 use proxy_common::service::FrontendKey;
 
@@ -88,6 +88,16 @@ pub fn sends(skb: Skb, request: &Tuple, netns: i32) -> bool {
 #[inline(always)]
 pub fn receives(skb: Skb, request: &Tuple) -> bool {
     receiver_state(skb.0.cast(), request, CURRENT_NETNS).is_some()
+}
+
+/// The cookie of a socket that is being closed, if it is a TCP one.
+#[inline(always)]
+pub fn closing_cookie(ctx: &SockContext) -> Option<u64> {
+    // SAFETY: the context is valid while the program runs.
+    unsafe {
+        ((&raw const (*ctx.sock).protocol).read_volatile() == u32::from(TCP))
+            .then(|| helpers::bpf_get_socket_cookie(ctx.sock.cast()))
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -203,10 +213,15 @@ impl SocketCall {
         }
     }
 
-    /// What the socket dialled, if the shortcut changed it. It is stored with
-    /// the socket, and `create` makes the place for it.
     #[inline(always)]
-    pub fn dialled(self, create: bool) -> Option<&'static mut FrontendKey> {
+    pub fn cookie(self) -> u64 {
+        // SAFETY: the context is valid while the program runs.
+        unsafe { helpers::bpf_get_socket_cookie(self.ctx.cast()) }
+    }
+
+    /// The socket's own entry of `dialled`, which `create` makes.
+    #[inline(always)]
+    pub fn storage(self, create: bool) -> Option<&'static mut FrontendKey> {
         let flags = if create {
             BPF_SK_STORAGE_GET_F_CREATE.into()
         } else {

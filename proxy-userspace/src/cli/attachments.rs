@@ -13,11 +13,12 @@ use crate::model::Printable;
 use crate::network::Network;
 use crate::network::netlink::Netlink;
 
-pub const SOCKET_PROGRAMS: [Program; 4] = [
+pub const SOCKET_PROGRAMS: [Program; 5] = [
     Program::Connect4,
     Program::Connect6,
     Program::Peer4,
     Program::Peer6,
+    Program::Release,
 ];
 
 /// Our link on `hook`, if it is pinned and attached.

@@ -36,7 +36,8 @@ pub enum Direction {
 }
 
 const CONNECT: [Program; 2] = [Program::Connect4, Program::Connect6];
-const NAME_PEER: [Program; 2] = [Program::Peer4, Program::Peer6];
+/// These serve the sockets that `connect` has changed, for as long as they live.
+const NAME_PEER: [Program; 3] = [Program::Peer4, Program::Peer6, Program::Release];
 
 impl Hook {
     /// The name of its link's pin.
@@ -68,6 +69,7 @@ impl Hook {
             Self::Socket(Program::Connect4) => AttachType::BPF_CGROUP_INET4_CONNECT,
             Self::Socket(Program::Connect6) => AttachType::BPF_CGROUP_INET6_CONNECT,
             Self::Socket(Program::Peer4) => AttachType::BPF_CGROUP_INET4_GETPEERNAME,
+            Self::Socket(Program::Release) => AttachType::BPF_CGROUP_INET_SOCK_RELEASE,
             Self::Socket(_) => AttachType::BPF_CGROUP_INET6_GETPEERNAME,
             Self::Device(_, Direction::Ingress) => AttachType::BPF_TCX_INGRESS,
             Self::Device(_, Direction::Egress) => AttachType::BPF_TCX_EGRESS,

@@ -36,12 +36,13 @@ pub enum Program {
     Connect6,
     Peer4,
     Peer6,
+    Release,
     Sweep,
     Adopt,
 }
 
 impl Program {
-    pub const ALL: [Self; 11] = [
+    pub const ALL: [Self; 12] = [
         Self::Ingress,
         Self::Egress,
         Self::BareIngress,
@@ -51,6 +52,7 @@ impl Program {
         Self::Connect6,
         Self::Peer4,
         Self::Peer6,
+        Self::Release,
         Self::Sweep,
         Self::Adopt,
     ];
@@ -66,6 +68,7 @@ impl Program {
             Self::Connect6 => "proxy_connect6",
             Self::Peer4 => "proxy_peer4",
             Self::Peer6 => "proxy_peer6",
+            Self::Release => "proxy_release",
             Self::Sweep => "proxy_sweep",
             Self::Adopt => "proxy_adopt",
         }
@@ -319,30 +322,44 @@ fn copy(old: &RawMap, new: &RawMap) -> std::io::Result<()> {
     result
 }
 
+/// Verifying is most of the agent's start, so the programs load side by side.
 fn load_programs(object: &mut Ebpf) -> Result<Programs> {
-    use aya::programs::Program::{CgroupSockAddr, SchedClassifier};
-    let mut loaded = BTreeMap::new();
-    for program in Program::ALL {
-        let mut load = || {
-            let found = object
-                .program_mut(program.name())
-                .context("it isn't in the object")?;
-            match found {
-                SchedClassifier(classifier) => classifier.load()?,
-                CgroupSockAddr(hook) => hook.load()?,
-                _ => bail!("it has an unexpected type"),
-            }
-            let fd = found.fd()?.as_fd().try_clone_to_owned()?;
-            let id = sys::program_id(fd.as_fd())?;
-            Ok((fd, id))
+    let mut found: BTreeMap<_, _> = object.programs_mut().collect();
+    let loaded = std::thread::scope(|scope| {
+        let loading = Program::ALL.map(|program| {
+            let found = found.remove(program.name());
+            (
+                program,
+                scope.spawn(move || load_program(found.context("it isn't in the object")?)),
+            )
+        });
+        let finish = |(program, thread): (Program, std::thread::ScopedJoinHandle<Result<_>>)| {
+            let loaded = thread
+                .join()
+                .unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+            Ok((
+                program,
+                loaded.with_context(|| {
+                    format!("the kernel won't load the program {}", program.name())
+                })?,
+            ))
         };
-        loaded.insert(
-            program,
-            load()
-                .with_context(|| format!("the kernel won't load the program {}", program.name()))?,
-        );
-    }
+        loading.into_iter().map(finish).collect::<Result<_>>()
+    })?;
     Ok(Programs(Arc::new(loaded)))
+}
+
+fn load_program(program: &mut aya::programs::Program) -> Result<(OwnedFd, u32)> {
+    use aya::programs::Program::{CgroupSock, CgroupSockAddr, SchedClassifier};
+    match program {
+        SchedClassifier(classifier) => classifier.load()?,
+        CgroupSockAddr(hook) => hook.load()?,
+        CgroupSock(hook) => hook.load()?,
+        _ => bail!("it has an unexpected type"),
+    }
+    let fd = program.fd()?.as_fd().try_clone_to_owned()?;
+    let id = sys::program_id(fd.as_fd())?;
+    Ok((fd, id))
 }
 
 fn take_map(object: &mut Ebpf, name: &str) -> Result<Arc<RawMap>> {

@@ -14,8 +14,8 @@ use proxy_common::node::{
 };
 use proxy_common::report::{Outcome, TraceLease};
 use proxy_common::service::{
-    Affinity, AffinityKey, Backend, BackendKey, ClusterIp, Frontend, FrontendKey, Load, Member,
-    MemberKey, NodeId, PortId, PortName, RangeKey,
+    Affinity, AffinityKey, Backend, BackendKey, ClusterIp, DialledSlot, Frontend, FrontendKey,
+    Load, Member, MemberKey, NodeId, PortId, PortName, RangeKey,
 };
 
 use super::map::Map;
@@ -68,6 +68,7 @@ maps! {
     flow_counts: u32 => FlowCount,
     cursors: u32 => u32,
     affinity: AffinityKey => Affinity,
+    dialled_slots: u32 => DialledSlot,
     handshakes: u32 => Handshake,
     outcomes: u32 => u64,
     trace_lease: u32 => TraceLease,

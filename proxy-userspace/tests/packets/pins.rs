@@ -30,7 +30,7 @@ fn bpftool_shows_named_fields_and_ordinary_ports() {
 
         for (name, _) in maps.named().filter(|(name, _)| !UNLISTED.contains(name)) {
             // Listing a large array takes bpftool seconds.
-            let is_large = ["marks", "flow_counts", "handshakes"].contains(&name);
+            let is_large = ["marks", "flow_counts", "dialled_slots", "handshakes"].contains(&name);
             let mut bpftool = Command::new("bpftool");
             bpftool
                 .args([
