@@ -64,7 +64,12 @@ subprogram! {
                 _ => {}
             }
         }
-        if work.packet.may_open() { Step::Begin { clashes: open::clashes(holder) } } else { Step::NEXT }
+        if work.packet.may_open() {
+            return Step::Begin { clashes: open::clashes(holder) };
+        }
+        // The first fragment may still be queued on loopback, with its flow yet to be made.
+        let follows_first = is_local && work.packet.shape == Shape::LaterFragment && work.packet.tuple.protocol == UDP;
+        Step::Done(if follows_first && is_from_host_to_service(work) { frame::bounce(skb, work.packet.ip.start) } else { Verdict::NEXT })
     }
 }
 

@@ -3,6 +3,9 @@
 use std::collections::BTreeSet;
 use std::net::UdpSocket;
 
+use proxy_userspace::kernel::Program;
+use proxy_userspace::kernel::sys::Trial;
+
 use crate::rig::*;
 
 const SIZE: usize = 1000;
@@ -51,6 +54,26 @@ fn every_fragment_of_a_request_and_its_reply_is_translated() {
                     dialled.answer()
                 );
             }
+        }
+    });
+}
+
+/// A test run carries out no redirect, so the first fragment never makes its flow.
+#[test]
+fn the_nodes_own_fragments_follow_a_first_that_is_still_queued() {
+    each_family(|node, net| {
+        node.serve(&Service::of(net, 1));
+        let packet =
+            Packet::first(Kind::Udp, net.node(40_000), net.cluster_ip()).carrying(3 * SIZE + 101);
+        let own = Trial {
+            arrival_device: 0,
+            ..node.trial(Port::Uplink)
+        };
+        for fragment in packet.fragments(new_id(), SIZE) {
+            let (verdict, _) = node
+                .try_frame(Program::Egress, own, &framed(&fragment))
+                .unwrap();
+            assert_eq!(verdict, Verdict::Redirect);
         }
     });
 }
