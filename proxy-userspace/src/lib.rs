@@ -8,6 +8,7 @@ pub mod config;
 mod document;
 mod ejection;
 mod handover;
+mod heap;
 pub mod hooks;
 pub mod http;
 pub mod kernel;

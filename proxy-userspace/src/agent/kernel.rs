@@ -23,8 +23,8 @@ use crate::writer::{Mirror, ServiceRows, Shortfall, Tables, Writer};
 
 /// A full audit waits this many times as long as the last one took, so it
 /// costs a fixed share of a core at any size.
-const AUDIT_REST: u32 = 300;
-const SWEEP_INTERVAL: Duration = Duration::from_secs(5);
+const AUDIT_REST: u32 = 600;
+const SWEEP_INTERVAL: Duration = Duration::from_secs(10);
 /// How long to wait after a table has failed to grow.
 const GROWTH_REST: Duration = Duration::from_secs(30);
 
@@ -109,7 +109,7 @@ impl Kernel {
             options,
             follower,
             metrics,
-            next_audit: now + SWEEP_INTERVAL / 10,
+            next_audit: now + Duration::from_millis(500),
             next_sweep: now + SWEEP_INTERVAL,
             next_growth: now,
         };
@@ -201,6 +201,7 @@ impl Kernel {
         }
         if started >= self.next_sweep {
             self.next_sweep = started + SWEEP_INTERVAL;
+            crate::heap::release_freed_memory();
             let janitor = Janitor::new(&self.datapath);
             tokio::task::spawn_blocking(move || {
                 janitor

@@ -20,6 +20,7 @@ use self::kernel::Kernel;
 use self::services::Services;
 use crate::config::Config;
 use crate::ejection::{self, Ejector};
+use crate::heap;
 use crate::hooks::{self, Report};
 use crate::http::{self, Health, HealthCheckPorts};
 use crate::kernel::PinDir;
@@ -38,6 +39,7 @@ const EVENTS_AT_ONCE: usize = 1024;
 
 /// Runs until a signal or a changed configuration file. It leaves everything serving.
 pub async fn run(config: Config) -> Result<()> {
+    heap::use_one_heap();
     let pins = claim_pins(&config)?;
     let metrics = Metrics::new();
     let health = Health::new(&config, &[FIRST_SYNC, DATAPATH, HOOKS]);
@@ -282,6 +284,7 @@ impl Agent {
             self.has_synced = true;
             self.health.unblock(FIRST_SYNC);
             tracing::info!(services = self.model.keys().count(), "serving");
+            heap::release_freed_memory();
         }
         Ok(())
     }

@@ -1,5 +1,5 @@
 //! The `bpf(2)` commands that aya lacks, or offers only by device name or with
-//! ownership that detaches on drop. All of the agent's `unsafe` code is here.
+//! ownership that detaches on drop.
 #![expect(unsafe_code, reason = "system calls that take pointers")]
 
 use std::ffi::CString;
