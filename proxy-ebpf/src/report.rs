@@ -26,13 +26,20 @@ pub fn record(decision: &mut Decision, outcome: Outcome) {
     publish(decision);
 }
 
-subprogram! {
+subprogram!(
     fn publish(decision: &Decision) -> () {
-        if TRACE_LEASE.slot(0).is_some_and(|lease| lease.enabled != 0 && sys::now().is_before(lease.until, 2 * report::TRACE_LEASE)) {
+        if TRACE_LEASE.slot(0).is_some_and(|lease| {
+            lease.enabled != 0 && sys::now().is_before(lease.until, 2 * report::TRACE_LEASE)
+        }) {
             // A tracer that falls behind misses records, and costs nothing more.
             let _ = TRACE.output(decision, 0);
         }
-        let Decision { tuple, backend, outcome, .. } = decision;
+        let Decision {
+            tuple,
+            backend,
+            outcome,
+            ..
+        } = decision;
         debug!(
             &(),
             "outcome {} for protocol {} [{:i}]:{} -> [{:i}]:{}, backend [{:i}]:{}",
@@ -46,7 +53,7 @@ subprogram! {
             backend.port,
         );
     }
-}
+);
 
 /// Notes that a SYN is on its way to `backend`.
 #[inline(always)]

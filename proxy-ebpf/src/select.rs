@@ -36,32 +36,37 @@ pub fn may_be_service(tuple: &Tuple) -> bool {
         || is_marked(Mark::external(tuple.to()))
 }
 
-subprogram! {
+subprogram!(
     /// Copies the frontend with exactly this key, unless it is a ClusterIP that
     /// the node has bound, as a node-local DNS cache does.
     pub fn read_frontend(key: &FrontendKey, frontend: &mut Frontend) -> bool {
         // A second try, in case the agent replaces the entry under the first.
         for _ in 0..2 {
-            let Some(stored) = SERVICES.entry(key) else { return false };
+            let Some(stored) = SERVICES.entry(key) else {
+                return false;
+            };
             sys::copy(stored, frontend);
             sys::fence();
             if stored.tag == key.tag() {
                 return frontend.kind() != FrontendKind::ClusterIp
-                    || NODE_ADDRESSES.entry(&key.address).is_none_or(|bound| bound.overrides_cluster_ip == 0);
+                    || NODE_ADDRESSES
+                        .entry(&key.address)
+                        .is_none_or(|bound| bound.overrides_cluster_ip == 0);
             }
         }
         false
     }
-}
+);
 
-subprogram! {
+subprogram!(
     /// Copies the frontend that `tuple` is for.
     pub fn find_frontend(tuple: &Tuple, from_host: bool, frontend: &mut Frontend) -> bool {
         if tuple.destination.is_unspecified() {
             return false;
         }
         let mut key = FrontendKey::new(tuple.protocol, tuple.to());
-        let is_marked_address = is_marked(Mark::cluster_range(key.address)) || is_marked(Mark::external(tuple.to()));
+        let is_marked_address =
+            is_marked(Mark::cluster_range(key.address)) || is_marked(Mark::external(tuple.to()));
         if is_marked_address && read_frontend(&key, frontend) {
             return true;
         }
@@ -75,26 +80,32 @@ subprogram! {
             }
             key.address = Ip::v4_localhost();
         }
-        if NODE_ADDRESSES.entry(&key.address).is_none_or(|address| address.serves_node_ports == 0) {
+        if NODE_ADDRESSES
+            .entry(&key.address)
+            .is_none_or(|address| address.serves_node_ports == 0)
+        {
             return false;
         }
         key.address = key.address.any_of_family();
         read_frontend(&key, frontend)
     }
-}
+);
 
-subprogram! {
+subprogram!(
     /// Why a packet that matches no frontend must not go on to `destination`.
     pub fn judge_stray(destination: &Ip) -> Option<Outcome> {
-        if !is_marked(Mark::cluster_range(*destination)) || NODE_ADDRESSES.entry(destination).is_some() {
+        if !is_marked(Mark::cluster_range(*destination))
+            || NODE_ADDRESSES.entry(destination).is_some()
+        {
             return None;
         }
         match CLUSTER_IPS.entry(destination) {
             Some(cluster_ip) => (cluster_ip.foreign == 0).then_some(Outcome::UndefinedPort),
-            None => in_ranges(&RANGES, PortId::NONE, *destination).then_some(Outcome::UnallocatedAddress),
+            None => in_ranges(&RANGES, PortId::NONE, *destination)
+                .then_some(Outcome::UnallocatedAddress),
         }
     }
-}
+);
 
 impl Choice {
     /// Whether the frontend's source ranges admit the client.
@@ -151,16 +162,25 @@ impl Choice {
     }
 }
 
-subprogram! {
+subprogram!(
     /// Gives a client the backend that it had, if that is still in its set.
     fn stick(choice: &mut Choice, now: Moment) -> bool {
         let service_port = choice.frontend.service_port;
-        let key = AffinityKey { service_port, client: choice.decision.tuple.source };
+        let key = AffinityKey {
+            service_port,
+            client: choice.decision.tuple.source,
+        };
         let expires = now.plus(choice.frontend.affinity_seconds.wrapping_mul(SECOND));
-        if let Some(affinity) = AFFINITY.entry(&key).filter(|affinity| affinity.is_live(now)) {
+        if let Some(affinity) = AFFINITY
+            .entry(&key)
+            .filter(|affinity| affinity.is_live(now))
+        {
             choice.decision.backend = affinity.backend;
             affinity.expires = expires;
-            let member = MEMBERS.entry(&MemberKey::new(service_port, choice.decision.backend.endpoint()));
+            let member = MEMBERS.entry(&MemberKey::new(
+                service_port,
+                choice.decision.backend.endpoint(),
+            ));
             if member.is_some_and(|member| member.sets & choice.set().bit() != 0) {
                 return true;
             }
@@ -168,30 +188,48 @@ subprogram! {
         if !schedule(choice) {
             return false;
         }
-        if !AFFINITY.put(&key, &Affinity { backend: choice.decision.backend, expires, _pad: 0 }) {
+        if !AFFINITY.put(
+            &key,
+            &Affinity {
+                backend: choice.decision.backend,
+                expires,
+                _pad: 0,
+            },
+        ) {
             report::count(Outcome::AffinityFull);
         }
         true
     }
-}
+);
 
-subprogram! {
+subprogram!(
     fn schedule(choice: &mut Choice) -> bool {
         let slots = choice.frontend.slots(choice.set());
         let position = match choice.frontend.scheduler() {
             Scheduler::Random => sys::random(),
-            Scheduler::RoundRobin => match LOADS.entry(&MemberKey::turns(choice.frontend.service_port)) {
-                Some(turns) => atomic::add(&mut turns.connections, 1),
-                None => sys::random(),
-            },
-            Scheduler::Maglev if slots > COMPARED_BACKENDS => hash_bucket(choice.decision.tuple.source),
-            Scheduler::Maglev | Scheduler::LeastConnection => return compare_backends(choice, slots),
+            Scheduler::RoundRobin => {
+                match LOADS.entry(&MemberKey::turns(choice.frontend.service_port)) {
+                    Some(turns) => atomic::add(&mut turns.connections, 1),
+                    None => sys::random(),
+                }
+            }
+            Scheduler::Maglev if slots > COMPARED_BACKENDS => {
+                hash_bucket(choice.decision.tuple.source)
+            }
+            Scheduler::Maglev | Scheduler::LeastConnection => {
+                return compare_backends(choice, slots);
+            }
         };
-        let Some(backend) = position.checked_rem(slots).and_then(|slot| choice.backend_in(slot)) else { return false };
+        let Some(backend) = position
+            .checked_rem(slots)
+            .and_then(|slot| choice.backend_in(slot))
+        else {
+            return false;
+        };
         choice.decision.backend = backend;
         true
     }
-}
+);
 
 /// Takes the best of a run of slots. It starts anywhere, to spread ties.
 #[inline(always)]
@@ -209,13 +247,22 @@ fn compare_backends(choice: &mut Choice, slots: u32) -> bool {
     choice.best_score != 0
 }
 
-subprogram! {
+subprogram!(
     fn consider_backend(choice: &mut Choice, slot: u32) -> () {
-        let Some(backend) = choice.backend_in(slot) else { return };
+        let Some(backend) = choice.backend_in(slot) else {
+            return;
+        };
         let score = if choice.frontend.scheduler() == Scheduler::Maglev {
-            hash_score(hash_bucket(choice.decision.tuple.source), backend.endpoint()).max(1)
+            hash_score(
+                hash_bucket(choice.decision.tuple.source),
+                backend.endpoint(),
+            )
+            .max(1)
         } else {
-            let load = LOADS.entry(&MemberKey::new(choice.frontend.service_port, backend.endpoint()));
+            let load = LOADS.entry(&MemberKey::new(
+                choice.frontend.service_port,
+                backend.endpoint(),
+            ));
             u64::MAX - load.map_or(0, |load| u64::from(load.connections))
         };
         if score > choice.best_score {
@@ -223,4 +270,4 @@ subprogram! {
             choice.decision.backend = backend;
         }
     }
-}
+);

@@ -89,48 +89,76 @@ const fn side_tally(is_translated: bool) -> Tallies {
     }
 }
 
-subprogram! {
+subprogram!(
     /// Returns whether the packet is a request.
     fn look_up_flow(tuple: &Tuple, is_translated: bool, found: &mut FlowRef) -> Option<bool> {
-        if !FLOW_COUNTS.slot(FlowCell::of(tuple).index)?.has_any(side_tally(is_translated)) {
+        if !FLOW_COUNTS
+            .slot(FlowCell::of(tuple).index)?
+            .has_any(side_tally(is_translated))
+        {
             return None;
         }
-        let (key, source_first) = FlowKey::of(tuple, if is_translated { Form::Inside } else { Form::Dialled });
+        let (key, source_first) = FlowKey::of(
+            tuple,
+            if is_translated {
+                Form::Inside
+            } else {
+                Form::Dialled
+            },
+        );
         *found = *FLOW_INDEX.entry(&key)?;
         Some(source_first == (found.client_first != 0))
     }
-}
+);
 
-subprogram! {
+subprogram!(
     /// Makes `request` lead to a flow, unless it already leads to one.
     pub fn link_flow(request: &Tuple, form: Form, slot: u32, generation: u32) -> bool {
         let cell = FlowCell::of(request);
-        let (Some(flow), Some(count)) = (FLOWS.slot(slot), FLOW_COUNTS.slot(cell.index)) else { return false };
-        let tallies = cell.duties(flow.duties(form)).or(side_tally(form != Form::Dialled));
+        let (Some(flow), Some(count)) = (FLOWS.slot(slot), FLOW_COUNTS.slot(cell.index)) else {
+            return false;
+        };
+        let tallies = cell
+            .duties(flow.duties(form))
+            .or(side_tally(form != Form::Dialled));
         // Counted first, so that no packet is screened out while its key exists.
         atomic::add_wide(&mut count.packed, tallies.weight());
         let (key, client_first) = FlowKey::of(request, form);
-        let linked = FLOW_INDEX.add(&key, &FlowRef { slot, generation, form: form as u8, client_first: client_first.into(), tallies: tallies.0, _pad: 0 });
+        let linked = FLOW_INDEX.add(
+            &key,
+            &FlowRef {
+                slot,
+                generation,
+                form: form as u8,
+                client_first: client_first.into(),
+                tallies: tallies.0,
+                _pad: 0,
+            },
+        );
         if !linked {
             atomic::add_wide(&mut count.packed, tallies.weight().wrapping_neg());
         }
         linked
     }
-}
+);
 
-subprogram! {
+subprogram!(
     /// Undoes [`link_flow`], if `request` still leads to that flow.
     pub fn unlink_flow(request: &Tuple, form: Form, slot: u32, generation: u32) -> () {
         unlink(&FlowKey::of(request, form).0, slot, generation);
     }
-}
+);
 
-subprogram! {
+subprogram!(
     /// The same, for one of a flow's own forms.
     pub fn unlink_form(flow: &Flow, form: Form, slot: u32) -> () {
-        unlink(&FlowKey::of(&flow.request(form), form).0, slot, flow.generation);
+        unlink(
+            &FlowKey::of(&flow.request(form), form).0,
+            slot,
+            flow.generation,
+        );
     }
-}
+);
 
 #[inline(always)]
 fn unlink(key: &FlowKey, slot: u32, generation: u32) {

@@ -40,12 +40,14 @@ pub struct Claim {
     pub holder: [u32; 2],
 }
 
-subprogram! {
+subprogram!(
     pub fn claim_port(skb: Skb, claim: &mut Claim) -> bool {
         if claim.keeps_port != 0 && try_port(skb, claim, 0) {
             return true;
         }
-        let Some(settings) = maps::settings() else { return false };
+        let Some(settings) = maps::settings() else {
+            return false;
+        };
         let start = sys::random() >> 1;
         for attempt in 0..ALL_TRIES {
             let least_idle = match attempt {
@@ -53,7 +55,10 @@ subprogram! {
                 UNUSED_TRIES..PATIENT_TRIES => SECOND,
                 _ => 0,
             };
-            let Some(offset) = (start + attempt * STRIDE).checked_rem(settings.snat_ports.into()) else { break };
+            let Some(offset) = (start + attempt * STRIDE).checked_rem(settings.snat_ports.into())
+            else {
+                break;
+            };
             claim.tuple.source_port = settings.first_snat_port.wrapping_add(offset as u16);
             if try_port(skb, claim, least_idle) {
                 return true;
@@ -61,7 +66,7 @@ subprogram! {
         }
         false
     }
-}
+);
 
 /// A closed flow gives up the port once it has been idle for `least_idle`.
 #[inline(always)]
@@ -69,7 +74,7 @@ fn try_port(skb: Skb, claim: &mut Claim, least_idle: u32) -> bool {
     is_port_available(skb, claim, least_idle) && take_port(claim)
 }
 
-subprogram! {
+subprogram!(
     /// Notes in `claim.holder` any flow that must first give the port up.
     fn is_port_available(skb: Skb, claim: &mut Claim, least_idle: u32) -> bool {
         let tuple = &claim.tuple;
@@ -80,7 +85,9 @@ subprogram! {
         (claim.has_holder, claim.inherited) = (0, 0);
         if let Some(holder) = index::find_any(tuple, Side::Translated) {
             let is_over = holder.is_over(claim.now);
-            if !is_over && (!holder.flow.is_closed() || claim.now.since(holder.flow.last_seen) < least_idle) {
+            if !is_over
+                && (!holder.flow.is_closed() || claim.now.since(holder.flow.last_seen) < least_idle)
+            {
                 return false;
             }
             (claim.has_holder, claim.inherited) = (1, (!is_over).into());
@@ -88,12 +95,13 @@ subprogram! {
         }
         // A pod's UDP socket would find itself here. Its direct traffic to a
         // backend has a flow of its own instead.
-        let asks_sockets = claim.source_is_node != 0 || (tuple.protocol == TCP && claim.netns != Device::NO_PEER);
+        let asks_sockets =
+            claim.source_is_node != 0 || (tuple.protocol == TCP && claim.netns != Device::NO_PEER);
         !asks_sockets || !socket::sends(skb, tuple, claim.netns)
     }
-}
+);
 
-subprogram! {
+subprogram!(
     fn take_port(claim: &Claim) -> bool {
         let (form, [slot, generation]) = (Form::from_code(claim.form), claim.holder);
         if claim.has_holder != 0 {
@@ -101,4 +109,4 @@ subprogram! {
         }
         index::link_flow(&claim.tuple, form, claim.slot, claim.generation)
     }
-}
+);

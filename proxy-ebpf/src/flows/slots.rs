@@ -21,21 +21,25 @@ const OLDEST_TRIES: u32 = 16;
 /// flows live, they all fail for one new flow in 25,000.
 const RANDOM_TRIES: u32 = 96;
 
-subprogram! {
+subprogram!(
     /// Puts `draft` in a slot, and returns the slot locked.
     pub fn admit_flow(draft: &mut Flow, now: Moment) -> Option<u32> {
         let oldest = Cursor::NewFlow.advance(1);
         let slot = take_slot(oldest, now, SECOND)
             .or_else(|| first_of(GENTLE_TRIES, || take_slot(sys::random(), now, 10 * SECOND)))
             .or_else(|| take_slot(oldest, now, 0))
-            .or_else(|| first_of(OLDEST_TRIES, || take_slot(Cursor::NewFlow.advance(1), now, 0)))
+            .or_else(|| {
+                first_of(OLDEST_TRIES, || {
+                    take_slot(Cursor::NewFlow.advance(1), now, 0)
+                })
+            })
             .or_else(|| first_of(RANDOM_TRIES, || take_slot(sys::random(), now, 0)))?;
         let flow = FLOWS.slot(slot)?;
         (draft.lock, draft.generation) = (flow.lock, flow.generation);
         sys::copy(draft, flow);
         Some(slot)
     }
-}
+);
 
 #[inline(always)]
 fn first_of(tries: u32, attempt: impl Fn() -> Option<u32>) -> Option<u32> {
@@ -47,7 +51,7 @@ fn first_of(tries: u32, attempt: impl Fn() -> Option<u32>) -> Option<u32> {
     None
 }
 
-subprogram! {
+subprogram!(
     /// Locks and empties the slot at `position`, unless its flow is live or
     /// has been idle for less than `least_idle`.
     fn take_slot(position: u32, now: Moment, least_idle: u32) -> Option<u32> {
@@ -55,7 +59,9 @@ subprogram! {
         let flow = FLOWS.slot(slot)?;
         let generation = flow.generation;
         let was_free = flow.kind() == FlowKind::Free;
-        let gives_way = was_free || maps::is_expired(flow, now) || (!flow.is_live() && now.since(flow.last_seen) >= least_idle);
+        let gives_way = was_free
+            || maps::is_expired(flow, now)
+            || (!flow.is_live() && now.since(flow.last_seen) >= least_idle);
         if !gives_way || !lock(flow) {
             return None;
         }
@@ -68,9 +74,9 @@ subprogram! {
         }
         Some(slot)
     }
-}
+);
 
-subprogram! {
+subprogram!(
     /// Ends a flow, unless another CPU is already doing so.
     pub fn release_flow(slot: u32, generation: u32) -> () {
         if let Some(flow) = FLOWS.slot(slot)
@@ -82,7 +88,7 @@ subprogram! {
             unlock(flow);
         }
     }
-}
+);
 
 /// The caller holds the lock.
 #[inline(always)]
@@ -125,7 +131,7 @@ pub fn count_flow(flow: &mut Flow) {
     }
 }
 
-subprogram! {
+subprogram!(
     /// Undoes [`count_flow`], once.
     pub fn uncount_flow(flow: &mut Flow) -> () {
         // The count starts again from zero if its backend leaves and comes back.
@@ -136,4 +142,4 @@ subprogram! {
             atomic::decrement(connections);
         }
     }
-}
+);

@@ -22,9 +22,11 @@ pub fn sweep() {
     }
 }
 
-subprogram! {
+subprogram!(
     fn sweep_slot(position: u32, now: Moment) -> () {
-        let Some(slot) = position.checked_rem(FLOW_CAPACITY.load()) else { return };
+        let Some(slot) = position.checked_rem(FLOW_CAPACITY.load()) else {
+            return;
+        };
         if let Some(flow) = FLOWS.slot(slot) {
             let generation = flow.generation;
             sys::fence();
@@ -33,7 +35,7 @@ subprogram! {
             }
         }
     }
-}
+);
 
 /// Adds the flow in `skb`, which comes from a table that this one replaces.
 #[inline(always)]
@@ -46,7 +48,7 @@ pub fn adopt(skb: Skb) -> bool {
         && adopt_flow(draft)
 }
 
-subprogram! {
+subprogram!(
     fn adopt_flow(draft: &mut Flow) -> bool {
         let now = sys::now();
         if let Some(hit) = index::find(&draft.request(Form::Dialled), Side::Dialled, now) {
@@ -57,17 +59,22 @@ subprogram! {
             // Its client has since dialled again from the same port.
             hit.release();
         }
-        let Some(slot) = slots::admit_flow(draft, now) else { return false };
-        let Some(flow) = FLOWS.slot(slot) else { return false };
+        let Some(slot) = slots::admit_flow(draft, now) else {
+            return false;
+        };
+        let Some(flow) = FLOWS.slot(slot) else {
+            return false;
+        };
         let link = |form| link_flow(&flow.request(form), form, slot, flow.generation);
-        let linked = link(Form::Inside) && (flow.wire_port == 0 || link(Form::Wire)) && link(Form::Dialled);
+        let linked =
+            link(Form::Inside) && (flow.wire_port == 0 || link(Form::Wire)) && link(Form::Dialled);
         if !linked {
             slots::empty_slot(flow, slot);
         }
         slots::unlock(flow);
         linked
     }
-}
+);
 
 /// The old programs go on serving after a flow is first adopted. A handshake
 /// that only they saw would leave it unanswered here, and soon ended.

@@ -23,28 +23,45 @@ const SENDER_ANSWERS_PER_SECOND: u64 = 1000;
 const NODE_ANSWERS_PER_SECOND: u64 = 10_000;
 const NANOS_PER_SECOND: u64 = 1_000_000_000;
 
-subprogram! {
+subprogram!(
     /// Tells the sender that nothing listens there.
     pub fn refuse(skb: Skb, work: &mut Work) -> Verdict {
         let ip = &work.packet.ip;
         // A socket that is still inside `connect()` takes an ICMP error as a
         // hint, and only gives up a second later. A reset ends it at once.
-        let is_plain_tcp = ip.protocol == TCP && !ip.is_fragment() && ip.transport == ip.start + ip.fixed_len();
-        let port_unreachable = u32::from_ne_bytes(if ip.is_v4() { [3, 3, 0, 0] } else { [1, 4, 0, 0] });
-        answer(skb, work, |work| if is_plain_tcp { become_reset(skb, work) } else { become_error(skb, work, port_unreachable, 0) })
+        let is_plain_tcp =
+            ip.protocol == TCP && !ip.is_fragment() && ip.transport == ip.start + ip.fixed_len();
+        let port_unreachable = u32::from_ne_bytes(if ip.is_v4() {
+            [3, 3, 0, 0]
+        } else {
+            [1, 4, 0, 0]
+        });
+        answer(skb, work, |work| {
+            if is_plain_tcp {
+                become_reset(skb, work)
+            } else {
+                become_error(skb, work, port_unreachable, 0)
+            }
+        })
     }
-}
+);
 
-subprogram! {
+subprogram!(
     /// Tells the sender to keep within `mtu`.
     pub fn too_big(skb: Skb, work: &mut Work, mtu: u32) -> Verdict {
         if work.packet.shape != Shape::Transport {
             return Verdict::DROP;
         }
-        let too_big = u32::from_ne_bytes(if work.packet.ip.is_v4() { [3, 4, 0, 0] } else { [2, 0, 0, 0] });
-        answer(skb, work, |work| become_error(skb, work, too_big, mtu.to_be()))
+        let too_big = u32::from_ne_bytes(if work.packet.ip.is_v4() {
+            [3, 4, 0, 0]
+        } else {
+            [2, 0, 0, 0]
+        });
+        answer(skb, work, |work| {
+            become_error(skb, work, too_big, mtu.to_be())
+        })
     }
-}
+);
 
 #[inline(always)]
 fn answer(skb: Skb, work: &mut Work, build: impl FnOnce(&mut Work) -> Option<()>) -> Verdict {
@@ -85,25 +102,45 @@ fn spend(cell: u32, per_second: u64) -> bool {
     allowed
 }
 
-subprogram! {
+subprogram!(
     /// Writes the header of an answer to `ip` in its place.
     fn write_answer_header(skb: Skb, ip: &IpLayer, protocol: u32, payload_len: u32) -> Option<()> {
         let (protocol, payload_len) = (protocol as u8, payload_len as u16);
         if ip.is_v4() {
             const DONT_FRAGMENT: u32 = u32::from_ne_bytes([0, 0, 0x40, 0]);
             let [high, low] = (payload_len + IPV4_LEN as u16).to_be_bytes();
-            let (first, third) = (u32::from_ne_bytes([0x45, 0, high, low]), u32::from_ne_bytes([HOP_LIMIT, protocol, 0, 0]));
-            skb.store(ip.start, &[first, DONT_FRAGMENT, third, ip.destination.v4(), ip.source.v4()])?;
-            skb.change_ipv4_checksum(ip.start, Sum::default().with(first).with(DONT_FRAGMENT).with(third).with_ip(ip.source).with_ip(ip.destination))
+            let (first, third) = (
+                u32::from_ne_bytes([0x45, 0, high, low]),
+                u32::from_ne_bytes([HOP_LIMIT, protocol, 0, 0]),
+            );
+            skb.store(
+                ip.start,
+                &[
+                    first,
+                    DONT_FRAGMENT,
+                    third,
+                    ip.destination.v4(),
+                    ip.source.v4(),
+                ],
+            )?;
+            skb.change_ipv4_checksum(
+                ip.start,
+                Sum::default()
+                    .with(first)
+                    .with(DONT_FRAGMENT)
+                    .with(third)
+                    .with_ip(ip.source)
+                    .with_ip(ip.destination),
+            )
         } else {
             let [high, low] = payload_len.to_be_bytes();
             skb.store(ip.start, &[0x60, 0, 0, 0, high, low, protocol, HOP_LIMIT])?;
             skb.store(ip.start + 8, &[ip.destination, ip.source])
         }
     }
-}
+);
 
-subprogram! {
+subprogram!(
     fn become_reset(skb: Skb, work: &Work) -> Option<()> {
         let (packet, ip) = (&work.packet, &work.packet.ip);
         skb.set_len(ip.transport + TCP_LEN)?;
@@ -114,11 +151,15 @@ subprogram! {
         skb.store(ip.transport, &[ports, 0, ack, flags, 0])?;
         // Built up from zero by the helper, which knows if a device will finish it.
         let covered = Sum::default().with(ports).with(ack).with(flags);
-        skb.change_checksum(ip.transport_checksum(), pseudo_header(ip.destination, ip.source, TCP, TCP_LEN), covered)
+        skb.change_checksum(
+            ip.transport_checksum(),
+            pseudo_header(ip.destination, ip.source, TCP, TCP_LEN),
+            covered,
+        )
     }
-}
+);
 
-subprogram! {
+subprogram!(
     /// `kind` and `detail` are the two words of the ICMP header. It quotes one chunk.
     fn become_error(skb: Skb, work: &mut Work, kind: u32, detail: u32) -> Option<()> {
         let ip = &work.packet.ip;
@@ -134,11 +175,25 @@ subprogram! {
             skb.store(field, &(!rest).rotate_right(1))?;
         }
         let len = ICMP_LEN + end - ip.start;
-        let (protocol, sum) = if ip.is_v4() { (ICMP, Sum::default()) } else { (ICMPV6, pseudo_header(ip.destination, ip.source, ICMPV6, len)) };
-        let checksum = sum.with(kind).with(detail).with(sum_chunk(skb, &mut work.chunk, ip.start, end)?).checksum();
+        let (protocol, sum) = if ip.is_v4() {
+            (ICMP, Sum::default())
+        } else {
+            (
+                ICMPV6,
+                pseudo_header(ip.destination, ip.source, ICMPV6, len),
+            )
+        };
+        let checksum = sum
+            .with(kind)
+            .with(detail)
+            .with(sum_chunk(skb, &mut work.chunk, ip.start, end)?)
+            .checksum();
 
         skb.insert_before_ip_header(ip.fixed_len() + ICMP_LEN)?;
         write_answer_header(skb, ip, protocol.into(), len)?;
-        skb.store(ip.start + ip.fixed_len(), &[kind | bytemuck::cast::<_, u32>([0, checksum]), detail])
+        skb.store(
+            ip.start + ip.fixed_len(),
+            &[kind | bytemuck::cast::<_, u32>([0, checksum]), detail],
+        )
     }
-}
+);

@@ -19,7 +19,7 @@ use crate::sys::atomic;
 use crate::sys::map::Entries;
 use crate::sys::skb::{Skb, Verdict};
 
-subprogram! {
+subprogram!(
     pub fn at_egress(skb: Skb, work: &mut Work) -> Step {
         let is_local = skb.arrival_device() == 0;
         let on_loopback = skb.device() == LOOPBACK_INDEX;
@@ -32,8 +32,13 @@ subprogram! {
             Shape::Other => return Step::Begin { clashes: false },
             Shape::Redirect => {
                 // Routing within one bridge makes the node send these.
-                let is_of_flow = index::find(&work.packet.tuple, Side::Translated, work.now).is_some_and(|hit| hit.flow.service_port != PortId::NONE);
-                return if is_local && is_of_flow { Step::DROP } else { Step::NEXT };
+                let is_of_flow = index::find(&work.packet.tuple, Side::Translated, work.now)
+                    .is_some_and(|hit| hit.flow.service_port != PortId::NONE);
+                return if is_local && is_of_flow {
+                    Step::DROP
+                } else {
+                    Step::NEXT
+                };
             }
             Shape::Transport | Shape::LaterFragment | Shape::Error => {}
         }
@@ -45,7 +50,11 @@ subprogram! {
             _ => false,
         };
         if let Some(hit) = track::dialled_flow(work, starts_here) {
-            return Step::Done(if hit.flow.kind() == FlowKind::Host { frame::bounce(skb, work.packet.ip.start) } else { outgoing(skb, work, hit) });
+            return Step::Done(if hit.flow.kind() == FlowKind::Host {
+                frame::bounce(skb, work.packet.ip.start)
+            } else {
+                outgoing(skb, work, hit)
+            });
         }
 
         let mut holder = index::find(&work.packet.tuple, Side::Translated, work.now);
@@ -53,10 +62,14 @@ subprogram! {
             && hit.form == Form::Inside
         {
             match hit.flow.kind() {
-                FlowKind::Forwarded if hit.is_request => return Step::Done(request(skb, work, hit)),
+                FlowKind::Forwarded if hit.is_request => {
+                    return Step::Done(request(skb, work, hit));
+                }
                 FlowKind::Host if hit.is_request && is_from_loopback => return Step::NEXT,
                 // Its backend is on the node too.
-                FlowKind::Host if on_loopback && track::is_reply(work, hit) => return Step::Done(frame::bounce(skb, work.packet.ip.start)),
+                FlowKind::Host if on_loopback && track::is_reply(work, hit) => {
+                    return Step::Done(frame::bounce(skb, work.packet.ip.start));
+                }
                 FlowKind::Forwarded | FlowKind::Outgoing if track::is_reply(work, hit) => {
                     track::note(work, hit);
                     return Step::Done(translate(skb, work, hit, Form::Dialled, |_| Verdict::NEXT));
@@ -65,13 +78,21 @@ subprogram! {
             }
         }
         if work.packet.may_open() {
-            return Step::Begin { clashes: open::clashes(holder) };
+            return Step::Begin {
+                clashes: open::clashes(holder),
+            };
         }
         // The first fragment may still be queued on loopback, with its flow yet to be made.
-        let follows_first = is_local && work.packet.shape == Shape::LaterFragment && work.packet.tuple.protocol == UDP;
-        Step::Done(if follows_first && is_from_host_to_service(work) { frame::bounce(skb, work.packet.ip.start) } else { Verdict::NEXT })
+        let follows_first = is_local
+            && work.packet.shape == Shape::LaterFragment
+            && work.packet.tuple.protocol == UDP;
+        Step::Done(if follows_first && is_from_host_to_service(work) {
+            frame::bounce(skb, work.packet.ip.start)
+        } else {
+            Verdict::NEXT
+        })
     }
-}
+);
 
 #[inline(always)]
 fn outgoing(skb: Skb, work: &mut Work, mut hit: Hit) -> Verdict {
@@ -104,11 +125,21 @@ fn request(skb: Skb, work: &mut Work, hit: &mut Hit) -> Verdict {
     translate(skb, work, hit, Form::Wire, |_| Verdict::NEXT)
 }
 
-subprogram! {
+subprogram!(
     /// Gives a flow its wire form, or says why it can't have one.
-    fn masquerade_flow(skb: Skb, work: &mut Work, flow: &mut Flow, slot: u32, generation: u32) -> Option<Outcome> {
-        let source = DEVICES.entry(&skb.device()).map(|device| device.source_for(flow.backend));
-        let Some(source) = source.filter(|source| !source.is_unspecified()) else { return Some(Outcome::NoRoute) };
+    fn masquerade_flow(
+        skb: Skb,
+        work: &mut Work,
+        flow: &mut Flow,
+        slot: u32,
+        generation: u32,
+    ) -> Option<Outcome> {
+        let source = DEVICES
+            .entry(&skb.device())
+            .map(|device| device.source_for(flow.backend));
+        let Some(source) = source.filter(|source| !source.is_unspecified()) else {
+            return Some(Outcome::NoRoute);
+        };
         flow.masquerade = source;
         work.claim = Claim {
             tuple: flow.request(Form::Wire),
@@ -124,20 +155,24 @@ subprogram! {
             return Some(Outcome::PortsExhausted);
         }
         // Two datagrams of a new flow can get here together. The first port stands.
-        if flow.generation == generation && atomic::exchange(&mut flow.wire_port, 0, work.claim.tuple.source_port.into()) {
+        if flow.generation == generation
+            && atomic::exchange(&mut flow.wire_port, 0, work.claim.tuple.source_port.into())
+        {
             flow.tenure = open::tenure(&work.claim) as u8;
         } else {
             index::unlink_flow(&work.claim.tuple, Form::Wire, slot, generation);
         }
         None
     }
-}
+);
 
-subprogram! {
+subprogram!(
     pub fn begin_at_egress(skb: Skb, work: &mut Work, clashes: bool) -> Verdict {
         // On loopback, conntrack must see a moved connection's replies as such,
         // and only a bounce sheds its entry.
-        if (clashes && skb.device() == LOOPBACK_INDEX) || (skb.arrival_device() == 0 && is_from_host_to_service(work)) {
+        if (clashes && skb.device() == LOOPBACK_INDEX)
+            || (skb.arrival_device() == 0 && is_from_host_to_service(work))
+        {
             return frame::bounce(skb, work.packet.ip.start);
         }
         if !clashes && !needs_reserving(skb, work) {
@@ -151,7 +186,7 @@ subprogram! {
             Err(_) => Verdict::NEXT,
         }
     }
-}
+);
 
 #[inline(always)]
 fn is_from_host_to_service(work: &mut Work) -> bool {

@@ -63,19 +63,31 @@ fn datagram(key: &DatagramKey, now: Moment) -> Option<&'static mut Datagram> {
         .filter(|datagram| now.since(datagram.seen) < LIFETIME)
 }
 
-subprogram! {
+subprogram!(
     pub fn remember_ports(packet: &mut Packet, now: Moment) -> () {
         let (key, tuple) = (key_of(packet), &packet.tuple);
-        packet.was_overtaken = datagram(&key, now).is_some_and(|datagram| datagram.protocol == 0).into();
-        DATAGRAMS.put(&key, &Datagram { seen: now, source_port: tuple.source_port, destination_port: tuple.destination_port, protocol: tuple.protocol.into() });
+        packet.was_overtaken = datagram(&key, now)
+            .is_some_and(|datagram| datagram.protocol == 0)
+            .into();
+        DATAGRAMS.put(
+            &key,
+            &Datagram {
+                seen: now,
+                source_port: tuple.source_port,
+                destination_port: tuple.destination_port,
+                protocol: tuple.protocol.into(),
+            },
+        );
     }
-}
+);
 
-subprogram! {
+subprogram!(
     /// Completes the tuple of a later fragment. Fails if it can't have ports.
     pub fn recall_ports(packet: &mut Packet, now: Moment) -> bool {
         packet.shape = Shape::EarlyFragment;
-        if let Some(datagram) = datagram(&key_of(packet), now).filter(|datagram| datagram.protocol != 0) {
+        if let Some(datagram) =
+            datagram(&key_of(packet), now).filter(|datagram| datagram.protocol != 0)
+        {
             packet.shape = Shape::LaterFragment;
             packet.tuple.protocol = datagram.protocol as u8;
             packet.tuple.source_port = datagram.source_port;
@@ -83,9 +95,9 @@ subprogram! {
         }
         matches!(packet.ip.protocol, TCP | UDP) || parse::is_extension(packet.ip.protocol)
     }
-}
+);
 
-subprogram! {
+subprogram!(
     /// Keeps a copy of an early fragment.
     pub fn hold_fragment(skb: Skb, packet: &Packet, now: Moment) -> Option<()> {
         let held = HELD.slot(Cursor::HeldFragment.advance(1) % HELD_FRAGMENTS)?;
@@ -96,20 +108,27 @@ subprogram! {
         skb.load_into(0, &mut held.frame, len)?;
         atomic::exchange(&mut held.len, 0, len);
 
-        let awaited = Datagram { seen: now, source_port: 0, destination_port: 0, protocol: 0 };
+        let awaited = Datagram {
+            seen: now,
+            source_port: 0,
+            destination_port: 0,
+            protocol: 0,
+        };
         if DATAGRAMS.add(&key, &awaited) {
             return Some(());
         }
         match datagram(&key, now) {
             None => DATAGRAMS.put(&key, &awaited).then_some(()),
             // The first fragment has just passed on another CPU.
-            Some(datagram) if datagram.protocol != 0 && atomic::exchange(&mut held.len, len, 0) => skb.copy_into(skb.device()),
+            Some(datagram) if datagram.protocol != 0 && atomic::exchange(&mut held.len, len, 0) => {
+                skb.copy_into(skb.device())
+            }
             Some(_) => Some(()),
         }
     }
-}
+);
 
-subprogram! {
+subprogram!(
     /// Has the device receive this first fragment again, and then the held
     /// ones. The packet is used up.
     pub fn replay_fragments(skb: Skb, packet: &Packet, now: Moment) -> Option<()> {
@@ -120,9 +139,9 @@ subprogram! {
         }
         Some(())
     }
-}
+);
 
-subprogram! {
+subprogram!(
     fn replay_fragment(skb: Skb, key: &DatagramKey, slot: u32, now: Moment) -> Option<()> {
         let held = HELD.slot(slot)?;
         let len = held.len;
@@ -136,4 +155,4 @@ subprogram! {
         (held.datagram == *key && atomic::exchange(&mut held.len, len, 0)).then_some(())?;
         skb.copy_into(skb.device())
     }
-}
+);

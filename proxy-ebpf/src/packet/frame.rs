@@ -62,18 +62,20 @@ fn ensure_ethernet(skb: Skb, ip_start: u32) -> Option<()> {
     }
 }
 
-subprogram! {
+subprogram!(
     /// Sends one of the node's own packets to loopback ingress. That sheds the
     /// route and the conntrack entry that it was given for the Service address.
     pub fn bounce(skb: Skb, ip_start: u32) -> Verdict {
-        match ensure_ethernet(skb, ip_start).and_then(|()| mark_bounced(skb, Bounced { cut: 0, id: 0 })) {
+        match ensure_ethernet(skb, ip_start)
+            .and_then(|()| mark_bounced(skb, Bounced { cut: 0, id: 0 }))
+        {
             Some(()) => skb.redirect_into(LOOPBACK_INDEX),
             None => Verdict::DROP,
         }
     }
-}
+);
 
-subprogram! {
+subprogram!(
     /// Hands a packet to the node's own sockets, whatever its source address.
     pub fn deliver_to_host(skb: Skb, ip_start: u32) -> Verdict {
         match ensure_ethernet(skb, ip_start).and_then(|()| skb.mark_for_device()) {
@@ -81,7 +83,7 @@ subprogram! {
             None => Verdict::DROP,
         }
     }
-}
+);
 
 /// Sends a packet back out of the device that it came in by.
 #[inline(always)]

@@ -21,7 +21,7 @@ use crate::sys::route::{self, Lookup, NextHop};
 use crate::sys::skb::{Skb, Verdict};
 use crate::sys::socket;
 
-subprogram! {
+subprogram!(
     pub fn at_loopback(skb: Skb, work: &mut Work) -> Step {
         if let Some(hit) = track::dialled_flow(work, |flow| flow.kind() == FlowKind::Host) {
             return Step::Done(request(skb, work, hit));
@@ -32,13 +32,21 @@ subprogram! {
             && track::is_reply(work, hit)
         {
             track::note(work, hit);
-            return Step::Done(translate(skb, work, hit, Form::Dialled, |work| frame::deliver_to_host(skb, work.packet.ip.start)));
+            return Step::Done(translate(skb, work, hit, Form::Dialled, |work| {
+                frame::deliver_to_host(skb, work.packet.ip.start)
+            }));
         }
-        if work.packet.may_open() || work.packet.shape == Shape::Other { Step::Begin { clashes: holder.is_some() } } else { Step::DROP }
+        if work.packet.may_open() || work.packet.shape == Shape::Other {
+            Step::Begin {
+                clashes: holder.is_some(),
+            }
+        } else {
+            Step::DROP
+        }
     }
-}
+);
 
-subprogram! {
+subprogram!(
     pub fn begin_at_loopback(skb: Skb, work: &mut Work, clashes: bool) -> Verdict {
         match open::decide(skb, work, FlowKind::Host, false) {
             Opening::Stopped(verdict) => return verdict,
@@ -59,19 +67,22 @@ subprogram! {
             Err(outcome) => work.discard(outcome),
         }
     }
-}
+);
 
-subprogram! {
+subprogram!(
     /// Whether `draft` is for a TCP port of the node where nothing listens. IPv4
     /// would send no reset: the route that a redirect attaches isn't of the local type.
     fn meets_closed_port(skb: Skb, work: &mut Work) -> bool {
-        if work.next_hop.device != LOOPBACK_INDEX || !work.packet.is_syn() || !work.packet.ip.is_v4() {
+        if work.next_hop.device != LOOPBACK_INDEX
+            || !work.packet.is_syn()
+            || !work.packet.ip.is_v4()
+        {
             return false;
         }
         work.target = work.draft.request(Form::Inside);
         !socket::receives(skb, &work.target)
     }
-}
+);
 
 #[inline(always)]
 fn request(skb: Skb, work: &mut Work, mut hit: Hit) -> Verdict {
@@ -114,34 +125,47 @@ fn longest_segment(skb: Skb, work: &Work) -> u32 {
 
 const FITS: u32 = 0;
 
-subprogram! {
+subprogram!(
     /// Returns [`FITS`] and sets `next_hop`, or returns the route's MTU.
     fn find_next_hop(skb: Skb, flow: &Flow, len: u32, next_hop: &mut NextHop) -> Option<u32> {
-        let tuple = Tuple::new(flow.protocol, (flow.client, flow.client_port), (flow.backend, flow.backend_port));
+        let tuple = Tuple::new(
+            flow.protocol,
+            (flow.client, flow.client_port),
+            (flow.backend, flow.backend_port),
+        );
         // With a length of zero, the kernel would judge the packet in hand.
         *next_hop = match route::look_up(skb, &tuple, len.clamp(1, u16::MAX.into()) as u16) {
             Lookup::Via(next_hop) => next_hop,
             Lookup::TooBig { mtu } => return Some(mtu.max(1)),
-            Lookup::NotForwarded if flow.backend.is_v4_loopback() || NODE_ADDRESSES.entry(&flow.backend).is_some() => NextHop::HOST,
+            Lookup::NotForwarded
+                if flow.backend.is_v4_loopback()
+                    || NODE_ADDRESSES.entry(&flow.backend).is_some() =>
+            {
+                NextHop::HOST
+            }
             Lookup::NotForwarded => return None,
         };
         Some(FITS)
     }
-}
+);
 
-subprogram! {
+subprogram!(
     /// Sets the address that `draft`'s backend will see.
     fn choose_source(skb: Skb, work: &mut Work) -> Option<()> {
         let draft = &mut work.draft;
         find_next_hop(skb, draft, 0, &mut work.next_hop)?;
         // These packets miss the CNI's own masquerade, which is what makes a
         // node's address routable across an overlay. So it is done here.
-        let stays_on_node = work.next_hop.device == LOOPBACK_INDEX || draft.node == proxy_common::service::NodeId::LOCAL;
-        let is_routable = stays_on_node || maps::settings()?.detect(draft.client, false) == Source::Pod;
+        let stays_on_node = work.next_hop.device == LOOPBACK_INDEX
+            || draft.node == proxy_common::service::NodeId::LOCAL;
+        let is_routable =
+            stays_on_node || maps::settings()?.detect(draft.client, false) == Source::Pod;
         if (draft.masquerades != 0 || !is_routable) && !draft.backend.is_v4_loopback() {
-            let source = DEVICES.entry(&work.next_hop.device)?.source_for(draft.backend);
+            let source = DEVICES
+                .entry(&work.next_hop.device)?
+                .source_for(draft.backend);
             draft.masquerade = (!source.is_unspecified()).then_some(source)?;
         }
         Some(())
     }
-}
+);

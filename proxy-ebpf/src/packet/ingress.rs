@@ -18,14 +18,18 @@ use crate::sys::map::Entries;
 use crate::sys::skb::{Skb, Verdict};
 use crate::{report, select};
 
-subprogram! {
+subprogram!(
     pub fn at_ingress(skb: Skb, work: &mut Work) -> Step {
         if tcp::answers(work.packet.segment.flags) {
             report::handshake_answered(work.packet.ip.source);
         }
         // A port of a bridge receives what is addressed to the bridge. Any other
         // such frame is not the node's, or will meet the hook of a macvlan.
-        if !skb.is_for_device() && DEVICES.entry(&skb.device()).is_none_or(|device| device.bridge == 0) {
+        if !skb.is_for_device()
+            && DEVICES
+                .entry(&skb.device())
+                .is_none_or(|device| device.bridge == 0)
+        {
             return Step::NEXT;
         }
         match work.packet.shape {
@@ -34,7 +38,11 @@ subprogram! {
             Shape::EarlyFragment => {
                 fragments::hold_fragment(skb, &work.packet, work.now);
                 // Nothing beyond the node could use one for a ClusterIP.
-                return if select::judge_stray(&work.packet.ip.destination).is_some() { Step::DROP } else { Step::NEXT };
+                return if select::judge_stray(&work.packet.ip.destination).is_some() {
+                    Step::DROP
+                } else {
+                    Step::NEXT
+                };
             }
             Shape::Transport | Shape::LaterFragment | Shape::Error => {}
         }
@@ -53,22 +61,29 @@ subprogram! {
             return Step::Done(reply(skb, work, hit));
         }
         if work.packet.may_open() {
-            return Step::Begin { clashes: open::clashes(holder) };
+            return Step::Begin {
+                clashes: open::clashes(holder),
+            };
         }
         // With no flow, the first fragment of this datagram was turned away.
-        let is_orphan = work.packet.shape == Shape::LaterFragment && work.packet.tuple.protocol == UDP;
-        if is_orphan && select::judge_stray(&work.packet.ip.destination).is_some() { Step::DROP } else { Step::NEXT }
+        let is_orphan =
+            work.packet.shape == Shape::LaterFragment && work.packet.tuple.protocol == UDP;
+        if is_orphan && select::judge_stray(&work.packet.ip.destination).is_some() {
+            Step::DROP
+        } else {
+            Step::NEXT
+        }
     }
-}
+);
 
-subprogram! {
+subprogram!(
     fn is_ours(work: &mut Work) -> bool {
         let tuple = &work.packet.tuple;
         index::find(tuple, Side::Dialled, work.now).is_some()
             || index::find(tuple, Side::Translated, work.now).is_some()
             || select::find_frontend(tuple, false, &mut work.choice.frontend)
     }
-}
+);
 
 #[inline(always)]
 fn request(skb: Skb, work: &mut Work, mut hit: Hit) -> Verdict {
@@ -107,16 +122,23 @@ fn reply(skb: Skb, work: &mut Work, hit: &mut Hit) -> Verdict {
     Verdict::NEXT
 }
 
-subprogram! {
+subprogram!(
     pub fn begin_at_ingress(skb: Skb, work: &mut Work, clashes: bool) -> Verdict {
         let (bridge, netns, from_pod_device, is_uplink) = match DEVICES.entry(&skb.device()) {
-            Some(device) => (device.bridge, device.peer_netns, device.leads_to_pods != 0, device.is_uplink != 0),
+            Some(device) => (
+                device.bridge,
+                device.peer_netns,
+                device.leads_to_pods != 0,
+                device.is_uplink != 0,
+            ),
             None => (0, Device::NO_PEER, false, false),
         };
         let may_pass = match open::decide(skb, work, FlowKind::Forwarded, from_pod_device) {
             Opening::Stopped(verdict) => return verdict,
             Opening::Service => {
-                if bridge != 0 && let Some(mac) = skb.load::<Mac>(0) {
+                if bridge != 0
+                    && let Some(mac) = skb.load::<Mac>(0)
+                {
                     (work.draft.bridge, work.draft.bridge_mac) = (bridge, mac);
                 }
                 false
@@ -124,7 +146,14 @@ subprogram! {
             // One UDP socket may ask a backend directly and through its Service.
             // Recording the first keeps the second off its tuple. Other nodes do
             // that for their own pods.
-            Opening::Direct if clashes || (!is_uplink && work.packet.tuple.protocol == UDP && is_marked(Mark::udp_backend(work.packet.tuple.to()))) => !clashes,
+            Opening::Direct
+                if clashes
+                    || (!is_uplink
+                        && work.packet.tuple.protocol == UDP
+                        && is_marked(Mark::udp_backend(work.packet.tuple.to()))) =>
+            {
+                !clashes
+            }
             Opening::Direct => return Verdict::NEXT,
         };
         match open::open(skb, work, netns) {
@@ -133,4 +162,4 @@ subprogram! {
             Err(outcome) => work.discard(outcome),
         }
     }
-}
+);

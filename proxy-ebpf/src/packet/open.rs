@@ -53,10 +53,13 @@ pub fn draft_direct(work: &mut Work, kind: FlowKind) {
     work.draft.kind = kind as u8;
 }
 
-subprogram! {
+subprogram!(
     fn begin_draft(work: &mut Work) -> () {
         let tuple = &work.packet.tuple;
-        work.choice.decision = Decision { tuple: *tuple, ..Decision::default() };
+        work.choice.decision = Decision {
+            tuple: *tuple,
+            ..Decision::default()
+        };
         work.draft = Flow::default();
         let draft = &mut work.draft;
         (draft.client, draft.client_port) = tuple.from();
@@ -68,15 +71,21 @@ subprogram! {
         // Read before the maps are, so that a change in between isn't missed.
         draft.epoch = maps::epoch();
     }
-}
+);
 
 /// Tries at a backend, in case the agent shrinks the set under one.
 const CHOICE_TRIES: u32 = 3;
 
-subprogram! {
+subprogram!(
     fn judge_packet(work: &mut Work, from_pod_device: bool) -> Option<Outcome> {
         for _ in 0..CHOICE_TRIES {
-            if work.packet.shape == Shape::Other || !select::find_frontend(&work.packet.tuple, work.from_host != 0, &mut work.choice.frontend) {
+            if work.packet.shape == Shape::Other
+                || !select::find_frontend(
+                    &work.packet.tuple,
+                    work.from_host != 0,
+                    &mut work.choice.frontend,
+                )
+            {
                 return select::judge_stray(&work.packet.tuple.destination);
             }
             let outcome = choose_backend(work, from_pod_device);
@@ -86,19 +95,24 @@ subprogram! {
         }
         Some(Outcome::MissingBackend)
     }
-}
+);
 
-subprogram! {
+subprogram!(
     fn choose_backend(work: &mut Work, from_pod_device: bool) -> Outcome {
         let (choice, draft) = (&mut work.choice, &mut work.draft);
         choice.decision.service_port = choice.frontend.service_port;
         if !choice.admits_client() {
             return Outcome::SourceRange;
         }
-        let Some(settings) = maps::settings() else { return Outcome::MissingBackend };
-        let client = Client { source: settings.detect(draft.client, from_pod_device), is_host: work.from_host != 0 };
+        let Some(settings) = maps::settings() else {
+            return Outcome::MissingBackend;
+        };
+        let client = Client {
+            source: settings.detect(draft.client, from_pod_device),
+            is_host: work.from_host != 0,
+        };
         let route = policy::route(&choice.frontend, client, settings.masquerade_all != 0);
-if draft.protocol == TCP && maps::is_leased(Signal::HoldNew, work.now) {
+        if draft.protocol == TCP && maps::is_leased(Signal::HoldNew, work.now) {
             return Outcome::Held;
         }
         if let Err(outcome) = choice.choose(route.set, work.now) {
@@ -113,7 +127,7 @@ if draft.protocol == TCP && maps::is_leased(Signal::HoldNew, work.now) {
         choice.decision.masquerade = draft.masquerades;
         Outcome::Translated
     }
-}
+);
 
 /// Makes a flow of `draft`. `netns` is where the client's sockets are, if known.
 #[inline(always)]
@@ -130,15 +144,20 @@ pub fn open(skb: Skb, work: &mut Work, netns: i32) -> Result<Hit, Outcome> {
     )
 }
 
-subprogram! {
+subprogram!(
     fn open_flow(skb: Skb, work: &mut Work) -> Outcome {
-        let Some(slot) = slots::admit_flow(&mut work.draft, work.now) else { return Outcome::FlowTableFull };
-        let Some(flow) = FLOWS.slot(slot) else { return Outcome::FlowTableFull };
+        let Some(slot) = slots::admit_flow(&mut work.draft, work.now) else {
+            return Outcome::FlowTableFull;
+        };
+        let Some(flow) = FLOWS.slot(slot) else {
+            return Outcome::FlowTableFull;
+        };
         let is_host = flow.kind() == FlowKind::Host;
         let source_is_node = flow.kind() != FlowKind::Forwarded;
         // The node's UDP sockets never share a port with one of their own flows,
         // so what they send to a backend directly needs no watching.
-        let changes_port = work.avoids_port != 0 || (is_host && (flow.masquerades != 0 || flow.protocol == UDP));
+        let changes_port =
+            work.avoids_port != 0 || (is_host && (flow.masquerades != 0 || flow.protocol == UDP));
         // An outgoing packet's own socket is no clash.
         let is_own_port = flow.kind() == FlowKind::Outgoing && !changes_port;
         work.claim = Claim {
@@ -146,7 +165,11 @@ subprogram! {
             slot,
             generation: flow.generation,
             now: work.now,
-            netns: if source_is_node { Device::NO_PEER } else { work.claim.netns },
+            netns: if source_is_node {
+                Device::NO_PEER
+            } else {
+                work.claim.netns
+            },
             form: Form::Inside as u8,
             keeps_port: (!changes_port).into(),
             source_is_node: (source_is_node && !is_own_port).into(),
@@ -157,8 +180,13 @@ subprogram! {
             flow.inside_port = work.claim.tuple.source_port;
             flow.tenure = tenure(&work.claim) as u8;
             // Last, so that the flow is whole before another packet can find it.
-            let is_linked = index::link_flow(&work.packet.tuple, Form::Dialled, slot, flow.generation);
-            if is_linked { Outcome::Translated } else { Outcome::FlowTableFull }
+            let is_linked =
+                index::link_flow(&work.packet.tuple, Form::Dialled, slot, flow.generation);
+            if is_linked {
+                Outcome::Translated
+            } else {
+                Outcome::FlowTableFull
+            }
         } else {
             Outcome::PortsExhausted
         };
@@ -176,7 +204,7 @@ subprogram! {
         slots::unlock(flow);
         outcome
     }
-}
+);
 
 #[inline(always)]
 pub fn tenure(claim: &Claim) -> Tenure {

@@ -149,12 +149,12 @@ impl Packet {
     }
 }
 
-subprogram! {
+subprogram!(
     /// Fails for a packet that is malformed, or can be no concern of ours.
     pub fn parse_packet(skb: Skb, packet: &mut Packet, ip_start: u32, now: Moment) -> bool {
         read_packet(skb, packet, ip_start, now).is_some()
     }
-}
+);
 
 #[inline(always)]
 fn read_packet(skb: Skb, packet: &mut Packet, ip_start: u32, now: Moment) -> Option<()> {
@@ -230,7 +230,7 @@ fn read_icmp(skb: Skb, packet: &mut Packet) -> Option<Shape> {
     Some(shape)
 }
 
-subprogram! {
+subprogram!(
     pub fn parse_ip(skb: Skb, ip: &mut IpLayer, start: u32) -> Option<()> {
         ip.start = start;
         let len = match skb.ether_type() {
@@ -240,10 +240,14 @@ subprogram! {
         };
         // An aggregate of segments can be too long for its length field.
         let is_oversized = len == 0 && skb.segment_size() != 0;
-        ip.end = if is_oversized { skb.len() } else { start + len + if ip.is_v4() { 0 } else { IPV6_LEN } };
+        ip.end = if is_oversized {
+            skb.len()
+        } else {
+            start + len + if ip.is_v4() { 0 } else { IPV6_LEN }
+        };
         (ip.transport <= ip.end).then_some(())
     }
-}
+);
 
 /// Returns the header's length field.
 #[inline(always)]
@@ -291,7 +295,7 @@ fn read_v6(skb: Skb, ip: &mut IpLayer) -> Option<u32> {
     None
 }
 
-subprogram! {
+subprogram!(
     fn skip_extension(skb: Skb, ip: &mut IpLayer) -> Option<()> {
         let [first, id] = skb.load::<[u32; 2]>(ip.transport)?;
         let [next, len, third, fourth] = first.to_ne_bytes();
@@ -311,4 +315,4 @@ subprogram! {
         ip.protocol = next;
         Some(())
     }
-}
+);

@@ -44,29 +44,46 @@ pub fn translate(
     }
 }
 
-subprogram! {
+subprogram!(
     fn aim(flow: &Flow, form: Form, is_request: bool, target: &mut Tuple) -> () {
         *target = flow.request(form);
         if !is_request {
             *target = target.reversed();
         }
     }
-}
+);
 
-subprogram! {
+subprogram!(
     fn rewrite_packet(skb: Skb, packet: &Packet, target: &Tuple) -> Option<()> {
         let (old_ports, new_ports) = (ports_word(&packet.tuple), ports_word(target));
-        if old_ports == new_ports && packet.ip.source == target.source && packet.ip.destination == target.destination {
+        if old_ports == new_ports
+            && packet.ip.source == target.source
+            && packet.ip.destination == target.destination
+        {
             return Some(());
         }
-        let (ip, ports) = (&packet.ip, Sum::default().without(old_ports).with(new_ports));
+        let (ip, ports) = (
+            &packet.ip,
+            Sum::default().without(old_ports).with(new_ports),
+        );
         if packet.shape == Shape::Transport && ip.is_v4() && ip.transport == ip.start + IPV4_LEN {
             // The commonest case in one helper call, not three: these fields are adjacent.
-            let addresses = Sum::default().replacing(ip.source, target.source).replacing(ip.destination, target.destination);
+            let addresses = Sum::default()
+                .replacing(ip.source, target.source)
+                .replacing(ip.destination, target.destination);
             let at = ip.start + 8;
-            let [ttl_and_protocol, checksum]: [u16; 2] = bytemuck::cast(skb.load_header::<u32>(at)?);
+            let [ttl_and_protocol, checksum]: [u16; 2] =
+                bytemuck::cast(skb.load_header::<u32>(at)?);
             let third = bytemuck::cast([ttl_and_protocol, addresses.applied_to(checksum)]);
-            skb.store(at, &[third, target.source.v4(), target.destination.v4(), new_ports])?;
+            skb.store(
+                at,
+                &[
+                    third,
+                    target.source.v4(),
+                    target.destination.v4(),
+                    new_ports,
+                ],
+            )?;
             return skb.change_checksum(ip.transport_checksum(), addresses, ports);
         }
         let addresses = readdress(skb, ip, target.source, target.destination, true)?;
@@ -76,7 +93,7 @@ subprogram! {
         skb.store(packet.ip.transport, &new_ports)?;
         skb.change_checksum(ip.transport_checksum(), addresses, ports)
     }
-}
+);
 
 /// Returns the change to the sum of the addresses. `is_outer`: the header isn't
 /// one that an ICMP checksum covers.
@@ -106,30 +123,53 @@ fn readdress(skb: Skb, ip: &IpLayer, source: Ip, destination: Ip, is_outer: bool
     Some(change)
 }
 
-subprogram! {
+subprogram!(
     /// Translates the header that an error quotes, and the error's own.
     fn rewrite_error(skb: Skb, packet: &Packet, target: &Tuple) -> Option<()> {
         let quoted = &packet.quoted;
         let addresses = readdress(skb, quoted, target.destination, target.source, false)?;
-        let (old_ports, new_ports) = (ports_word(&packet.tuple.reversed()), ports_word(&target.reversed()));
+        let (old_ports, new_ports) = (
+            ports_word(&packet.tuple.reversed()),
+            ports_word(&target.reversed()),
+        );
         skb.store(quoted.transport, &new_ports)?;
-        let mut covered = if quoted.is_v4() { Sum::default() } else { addresses }.without(old_ports).with(new_ports);
+        let mut covered = if quoted.is_v4() {
+            Sum::default()
+        } else {
+            addresses
+        }
+        .without(old_ports)
+        .with(new_ports);
 
         // The quote may end before the transport checksum.
         let field = quoted.transport_checksum();
         if field.offset + 2 <= packet.ip.end
-            && let Some(old) = skb.load::<u16>(field.offset).filter(|old| *old != 0 || !field.is_optional)
+            && let Some(old) = skb
+                .load::<u16>(field.offset)
+                .filter(|old| *old != 0 || !field.is_optional)
         {
             let new = addresses.without(old_ports).with(new_ports).applied_to(old);
-            let new = if new == 0 && field.is_optional { u16::MAX } else { new };
+            let new = if new == 0 && field.is_optional {
+                u16::MAX
+            } else {
+                new
+            };
             skb.store(field.offset, &new)?;
             covered = covered.without(old.into()).with(new.into());
         }
 
         // A router's address stays, unless the end behind it is being disguised.
-        let source = if target.source == packet.tuple.source { packet.ip.source } else { target.source };
+        let source = if target.source == packet.tuple.source {
+            packet.ip.source
+        } else {
+            target.source
+        };
         let outer = readdress(skb, &packet.ip, source, target.destination, true)?;
-        let pseudo_header = if packet.ip.is_v4() { Sum::default() } else { outer };
+        let pseudo_header = if packet.ip.is_v4() {
+            Sum::default()
+        } else {
+            outer
+        };
         skb.change_checksum(packet.ip.transport_checksum(), pseudo_header, covered)
     }
-}
+);

@@ -59,7 +59,7 @@ pub fn cut_for(skb: Skb, work: &Work, mtu: u32) -> Option<u32> {
     (can_cut && cut >= CHUNK_LEN && share_of(ip) + cut < ip.end).then_some(cut)
 }
 
-subprogram! {
+subprogram!(
     /// Leaves `cut` bytes of payload, and queues the rest.
     pub fn keep_head(skb: Skb, work: &mut Work, cut: u32) -> Option<()> {
         let ip = &mut work.packet.ip;
@@ -68,7 +68,13 @@ subprogram! {
         if was_whole {
             finish_checksum(skb, ip, &mut work.chunk)?;
         }
-        frame::mark_bounced(skb, Bounced { cut: cut as u16, id })?;
+        frame::mark_bounced(
+            skb,
+            Bounced {
+                cut: cut as u16,
+                id,
+            },
+        )?;
         skb.copy_into(LOOPBACK_INDEX)?;
         ip.end = ip.share + cut;
         ip.more_fragments = 1;
@@ -85,9 +91,9 @@ subprogram! {
         }
         describe_fragment(skb, &work.packet.ip)
     }
-}
+);
 
-subprogram! {
+subprogram!(
     /// Removes the `cut` bytes that [`keep_head`] has sent. `id` is for a
     /// datagram that was whole.
     pub fn keep_tail(skb: Skb, cut: u32, id: u32) -> Option<()> {
@@ -105,9 +111,9 @@ subprogram! {
         ip.fragment_offset += cut as u16;
         describe_fragment(skb, ip)
     }
-}
+);
 
-subprogram! {
+subprogram!(
     /// Removes bytes from the start of the share, and then inserts some. The kernel
     /// does both right after the fixed header, so the options are put back.
     fn resize_share(skb: Skb, work: &mut Work, removed: u32, inserted: u32) -> Option<()> {
@@ -122,42 +128,58 @@ subprogram! {
             skb.insert_after_ip_header(inserted)?;
         }
         ip.end = ip.end - removed + inserted;
-        if options_len == 0 { Some(()) } else { skb.store_summed(options, &work.options, options_len) }
+        if options_len == 0 {
+            Some(())
+        } else {
+            skb.store_summed(options, &work.options, options_len)
+        }
     }
-}
+);
 
-subprogram! {
+subprogram!(
     /// Gives a whole datagram an id. IPv6 takes the start of the share for its header.
     fn become_fragment(skb: Skb, ip: &mut IpLayer, id: u32) -> Option<()> {
         ip.set_fragment_id(id as u16);
         if !ip.is_v4() {
             skb.store(ip.protocol_field, &FRAGMENT)?;
-            skb.store(ip.share, &[u32::from_ne_bytes([UDP, 0, 0, 0]), ip.fragment_id])?;
+            skb.store(
+                ip.share,
+                &[u32::from_ne_bytes([UDP, 0, 0, 0]), ip.fragment_id],
+            )?;
             ip.share += FRAGMENT_HEADER_LEN;
             ip.transport = ip.share;
         }
         Some(())
     }
-}
+);
 
-subprogram! {
+subprogram!(
     /// Computes a whole datagram's checksum, which no device can do for fragments.
     fn finish_checksum(skb: Skb, ip: &IpLayer, chunk: &mut Chunk) -> Option<()> {
         let field = ip.transport_checksum().offset;
         skb.store(field, &0_u16)?;
-        let sum = pseudo_header(ip.source, ip.destination, UDP, ip.end - ip.transport).with(sum_bytes(skb, chunk, ip.transport, ip.end)?);
-        skb.store(field, &if sum.checksum() == 0 { u16::MAX } else { sum.checksum() })
+        let sum = pseudo_header(ip.source, ip.destination, UDP, ip.end - ip.transport)
+            .with(sum_bytes(skb, chunk, ip.transport, ip.end)?);
+        skb.store(
+            field,
+            &if sum.checksum() == 0 {
+                u16::MAX
+            } else {
+                sum.checksum()
+            },
+        )
     }
-}
+);
 
-subprogram! {
+subprogram!(
     /// Writes the length, id, offset and flag of `ip` into the packet.
     fn describe_fragment(skb: Skb, ip: &IpLayer) -> Option<()> {
         let len = (ip.end - ip.start) as u16;
         if ip.is_v4() {
             let mut header: Ipv4Hdr = skb.load(ip.start)?;
             let word = |bytes| u32::from(u16::from_ne_bytes(bytes));
-            let sum = |header: &Ipv4Hdr| word(header.tot_len) + word(header.id) + word(header.frags);
+            let sum =
+                |header: &Ipv4Hdr| word(header.tot_len) + word(header.id) + word(header.frags);
             let before = sum(&header);
             header.set_tot_len(len);
             header.set_id(ip.fragment_id as u16);
@@ -166,7 +188,10 @@ subprogram! {
             skb.change_ipv4_checksum(ip.start, Sum::default().without(before).with(sum(&header)))
         } else {
             skb.store(ip.start + 4, &(len - IPV6_LEN as u16).to_be())?;
-            skb.store(ip.share - FRAGMENT_HEADER_LEN + 2, &(ip.fragment_offset | u16::from(ip.more_fragments)).to_be())
+            skb.store(
+                ip.share - FRAGMENT_HEADER_LEN + 2,
+                &(ip.fragment_offset | u16::from(ip.more_fragments)).to_be(),
+            )
         }
     }
-}
+);

@@ -21,7 +21,7 @@ pub fn pseudo_header(source: Ip, destination: Ip, protocol: u8, len: u32) -> Sum
         .with(len.to_be())
 }
 
-subprogram! {
+subprogram!(
     /// The sum of the packet from `start` to `end`, not yet folded.
     pub fn sum_bytes(skb: Skb, chunk: &mut Chunk, start: u32, end: u32) -> Option<u32> {
         let mut sum = 0_u32;
@@ -34,13 +34,19 @@ subprogram! {
         }
         Some(sum)
     }
-}
+);
 
-subprogram! {
+subprogram!(
     /// The folded sum of up to one chunk.
     pub fn sum_chunk(skb: Skb, chunk: &mut Chunk, start: u32, end: u32) -> Option<u32> {
         *chunk = [0; _];
         skb.load_into(start, chunk, end.wrapping_sub(start).min(CHUNK_LEN))?;
-        Some(chunk.iter().fold(Sum::default(), |sum, word| sum.with(*word)).folded().into())
+        Some(
+            chunk
+                .iter()
+                .fold(Sum::default(), |sum, word| sum.with(*word))
+                .folded()
+                .into(),
+        )
     }
-}
+);

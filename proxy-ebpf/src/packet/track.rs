@@ -27,7 +27,7 @@ pub fn dialled_flow(work: &mut Work, is_ours: impl FnOnce(&Flow) -> bool) -> Opt
     (!is_over).then_some(hit)
 }
 
-subprogram! {
+subprogram!(
     /// Ends the flow if this opening packet should choose again, and says so.
     fn supersede_flow(work: &mut Work, flow: &mut Flow, slot: u32, generation: u32) -> bool {
         if flow.is_closed() {
@@ -39,17 +39,21 @@ subprogram! {
             !keeps_backend(work, flow)
         } else {
             work.avoids_port = (flow.tenure == Tenure::Contested as u8).into();
-            let is_ejected = || EJECTED.entry(&flow.node).is_some() && maps::is_leased(Signal::DetourLease, work.now);
+            let is_ejected = || {
+                EJECTED.entry(&flow.node).is_some()
+                    && maps::is_leased(Signal::DetourLease, work.now)
+            };
             // An unanswered flow binds only the SYN that began it.
             let is_another_syn = flow.tcp.after_syn != work.packet.segment.seq.wrapping_add(1);
-            flow.tcp.state() == TcpState::SynSent && (work.avoids_port != 0 || is_another_syn || is_ejected())
+            flow.tcp.state() == TcpState::SynSent
+                && (work.avoids_port != 0 || is_another_syn || is_ejected())
         };
         if is_over {
             slots::release_flow(slot, generation);
         }
         is_over
     }
-}
+);
 
 /// Whether a UDP flow's address still leads to its Service, and its backend
 /// still serves.
@@ -104,7 +108,7 @@ pub fn note(work: &Work, hit: &mut Hit) {
     note_packet(work, hit.flow, hit.is_request);
 }
 
-subprogram! {
+subprogram!(
     fn note_packet(work: &Work, flow: &mut Flow, is_request: bool) -> () {
         let packet = &work.packet;
         if packet.shape != Shape::Transport {
@@ -124,4 +128,4 @@ subprogram! {
             slots::uncount_flow(flow);
         }
     }
-}
+);
