@@ -1,6 +1,7 @@
-//! Which backends a client gets, and whether its address is kept.
+//! Which backends a client gets, whether its address is kept, and by which path.
 
-use crate::service::{Frontend, FrontendKind, Set};
+use crate::node::Settings;
+use crate::service::{Frontend, FrontendKind, Scheduler, Set};
 
 coded! {
     /// What local-traffic detection says of a client.
@@ -48,6 +49,42 @@ pub fn route(frontend: &Frontend, client: Client, masquerade_all: bool) -> Route
         (Set::Local, false)
     };
     Route { set, masquerade }
+}
+
+coded! {
+    /// Why a frontend's connections can't be decided at `connect()`, whoever makes them.
+    pub enum Obstacle {
+        NotClusterIp = 0 as "only a ClusterIP takes the socket shortcut",
+        MasqueradeAll = 1 as "all traffic is masqueraded",
+        Affinity = 2 as "session affinity needs the client's address",
+        Scheduler = 3 as "the scheduler needs to see the connection",
+        Mount = 4 as "before Linux 6.6, NFS and SMB can't take the socket shortcut",
+    }
+}
+
+/// The socket hook doesn't know the client's address, can't change it, and never
+/// sees the connection end.
+#[inline(always)]
+pub fn shortcut_obstacle(frontend: &Frontend, port: u16, settings: &Settings) -> Option<Obstacle> {
+    const PORTMAPPER: u16 = 111;
+    const SMB: u16 = 445;
+    const NFS: u16 = 2049;
+    Some(if frontend.kind() != FrontendKind::ClusterIp {
+        Obstacle::NotClusterIp
+    } else if settings.masquerade_all != 0 {
+        Obstacle::MasqueradeAll
+    } else if frontend.affinity_seconds != 0 {
+        Obstacle::Affinity
+    } else if !matches!(
+        frontend.scheduler(),
+        Scheduler::Random | Scheduler::RoundRobin
+    ) {
+        Obstacle::Scheduler
+    } else if settings.shortcut_spares_mounts != 0 && matches!(port, PORTMAPPER | SMB | NFS) {
+        Obstacle::Mount
+    } else {
+        return None;
+    })
 }
 
 #[cfg(test)]

@@ -8,7 +8,7 @@ use proxy_common::net::{Ip, TCP, Tuple};
 use proxy_common::node::Settings;
 use proxy_common::policy::{self, Client, Source};
 use proxy_common::report::Outcome;
-use proxy_common::service::{self, DialledSlot, Frontend, FrontendKey, FrontendKind, Scheduler};
+use proxy_common::service::{self, DialledSlot, Frontend, FrontendKey};
 
 use crate::maps::{self, DIALLED_SLOTS, is_marked};
 use crate::select::{self, Choice};
@@ -16,9 +16,6 @@ use crate::sys::atomic;
 use crate::sys::map::Slots;
 use crate::sys::socket::SocketCall;
 use crate::{report, sys};
-
-/// Portmapper, SMB and NFS.
-const MOUNT_PORTS: [u16; 3] = [111, 445, 2049];
 
 #[inline(always)]
 pub fn connect(call: SocketCall) {
@@ -74,7 +71,7 @@ fn translate(call: SocketCall) -> Option<()> {
     let key = FrontendKey::new(TCP, dialled);
     let mut choice = Choice::default();
     if !select::read_frontend(&key, &mut choice.frontend)
-        || !suits(&choice.frontend, &key, settings)
+        || policy::shortcut_obstacle(&choice.frontend, key.port, settings).is_some()
     {
         return None;
     }
@@ -107,22 +104,6 @@ fn translate(call: SocketCall) -> Option<()> {
     report::handshake_begun(&choice.decision.backend, now);
     report::record(&mut choice.decision, Outcome::Shortcut);
     Some(())
-}
-
-/// Whether the frontend can be served without knowing the client's address,
-/// changing it, or seeing the connection end.
-#[inline(always)]
-fn suits(frontend: &Frontend, key: &FrontendKey, settings: &Settings) -> bool {
-    let [first, second, third] = MOUNT_PORTS;
-    let may_be_mount = key.port == first || key.port == second || key.port == third;
-    frontend.kind() == FrontendKind::ClusterIp
-        && frontend.affinity_seconds == 0
-        && matches!(
-            frontend.scheduler(),
-            Scheduler::Random | Scheduler::RoundRobin
-        )
-        && settings.masquerade_all == 0
-        && !(may_be_mount && settings.shortcut_spares_mounts != 0)
 }
 
 /// A mesh sidecar must see the Service address, and a pod that reaches itself

@@ -5,15 +5,12 @@ use std::net::{IpAddr, SocketAddr};
 use anyhow::Result;
 use proxy_common::net::TCP;
 use proxy_common::node::Settings;
-use proxy_common::policy::{self, Source};
-use proxy_common::service::{Frontend, FrontendKind, Scheduler};
+use proxy_common::policy::{self, Obstacle, Source};
+use proxy_common::service::Frontend;
 
 use crate::cli::attachments::Devices;
 use crate::cli::route;
 use crate::kernel::Maps;
-
-/// Portmapper, SMB and NFS.
-const MOUNT_PORTS: [u16; 3] = [111, 445, 2049];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Place {
@@ -93,15 +90,12 @@ impl Client {
         protocol: u8,
         (address, frontend): &(SocketAddr, Frontend),
     ) -> Option<&'static str> {
-        let is_blind = matches!(
-            frontend.scheduler(),
-            Scheduler::Random | Scheduler::RoundRobin
-        );
+        let of_frontend = policy::shortcut_obstacle(frontend, address.port(), settings);
         let obstacles = [
             (protocol != TCP, "only TCP takes the socket shortcut"),
             (
-                frontend.kind() != FrontendKind::ClusterIp,
-                "only a ClusterIP takes the socket shortcut",
+                of_frontend.is_some(),
+                of_frontend.map_or("", Obstacle::name),
             ),
             (
                 self.place == Place::Elsewhere,
@@ -111,16 +105,6 @@ impl Client {
             (
                 self.place == Place::LocalPod && settings.shortcut_host_only != 0,
                 "--socket-lb is host",
-            ),
-            (settings.masquerade_all != 0, "all traffic is masqueraded"),
-            (
-                frontend.affinity_seconds != 0,
-                "session affinity needs the client's address",
-            ),
-            (!is_blind, "the scheduler needs to see the connection"),
-            (
-                settings.shortcut_spares_mounts != 0 && MOUNT_PORTS.contains(&address.port()),
-                "before Linux 6.6, NFS and SMB can't take the socket shortcut",
             ),
         ];
         obstacles
