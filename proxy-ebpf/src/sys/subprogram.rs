@@ -14,7 +14,7 @@ use super::skb::Skb;
 /// Declares such a function, behind an ordinary Rust signature. Its name must
 /// be unique in the crate, and it must use every argument.
 macro_rules! subprogram {
-    ($(#[$meta:meta])* $vis:vis fn $name:ident($($arg:ident: $ty:ty),*) -> $result:ty $body:block) => {
+    ($(#[$meta:meta])* $vis:vis fn $name:ident($($arg:ident: $ty:ty),* $(,)?) -> $result:ty $body:block) => {
         $(#[$meta])*
         #[inline(always)]
         #[expect(unsafe_code, reason = "see `sys::subprogram`")]
