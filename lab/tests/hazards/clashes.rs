@@ -167,6 +167,7 @@ fn is_in_use(error: &anyhow::Error) -> bool {
 fn three_allocators_share_a_few_ports(c: &Cluster) -> Result<()> {
     const FIRST: u16 = 61000;
     const LAST: u16 = 61023;
+    const ROUNDS: u16 = 4;
     relaunch(c, &[&format!("--snat-port-range={FIRST}-{LAST}")])?;
     let (a, pod) = (c.node(1).backend("a")?, c.node(0).pod("masqueraded")?);
     let web = c.service("web", |s| s.kind(Kind::LoadBalancer).backends([&a]))?;
@@ -181,7 +182,7 @@ fn three_allocators_share_a_few_ports(c: &Cluster) -> Result<()> {
 
     for target in web.node_port(c.node(0), 80) {
         let (direct, mut flows) = (direct_like(&a, target), Vec::new());
-        for port in FIRST..FIRST + 4 {
+        for port in FIRST..FIRST + ROUNDS {
             let clients: [&dyn Fn() -> Result<Connection>; 3] = [
                 &|| connect_from(c.node(0), port, direct),
                 &|| pod.connect(direct),
@@ -195,7 +196,9 @@ fn three_allocators_share_a_few_ports(c: &Cluster) -> Result<()> {
         // Only a SYN that is lost to one of the CNI's connections shows that it holds a port.
         let counted = || anyhow::Ok(drops(c, "ports_exhausted")? + drops(c, "port_clash")?);
         let before = counted()?;
-        fill(&outsider, target, &mut flows, usize::from(LAST - FIRST) + 2)?;
+        // conntrack moves a socket of the node out of the range if the CNI has its port.
+        let most = (FIRST..=LAST).len() + usize::from(ROUNDS);
+        fill(&outsider, target, &mut flows, most + 1)?;
         ensure!(counted()? > before, "{target}: the drop was not counted");
         are_distinct(&mut flows, &a).context("once the ports had run out")?;
     }
