@@ -3,6 +3,7 @@
 //! Both may say "maybe" of a packet that isn't ours, and never say "no" of
 //! one that is.
 
+use crate::flow::FlowHint;
 use crate::net::{Ip, Tuple, mix};
 
 const MARK_BITS: u32 = 19;
@@ -159,11 +160,14 @@ impl FlowCell {
 const TOTAL_BITS: u32 = 22;
 const TALLY_BITS: u32 = 7;
 
-stored! { 8,
-    /// A cell of `flow_counts`: the number of keys of `flow_index` that hash to
-    /// it, and above that their [`Tallies`]. One atomic addition changes them all.
+stored! { 16,
+    /// A cell of `flow_counts`.
     pub struct FlowCount {
+        /// The number of keys of `flow_index` that hash to it, and above that
+        /// their [`Tallies`]. One atomic addition changes them all.
         pub packed: u64,
+        /// Where the latest of those keys led, for each [`Side`](crate::flow::Side).
+        pub hints: [FlowHint; 2],
     }
 }
 
@@ -234,6 +238,7 @@ mod tests {
         for keys in 0..1000 {
             let count = FlowCount {
                 packed: weight.wrapping_mul(keys),
+                ..FlowCount::default()
             };
             assert!(
                 asked
@@ -248,7 +253,8 @@ mod tests {
             .or(Tallies::DIALLED);
         assert!(
             !FlowCount {
-                packed: weight * 100
+                packed: weight * 100,
+                ..FlowCount::default()
             }
             .has_any(others)
         );

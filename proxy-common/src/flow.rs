@@ -39,6 +39,24 @@ coded! {
     }
 }
 
+/// The two kinds of key that `flow_index` has.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Side {
+    Dialled,
+    /// The inside and wire forms.
+    Translated,
+}
+
+impl Form {
+    #[inline(always)]
+    pub const fn side(self) -> Side {
+        match self {
+            Self::Dialled => Side::Dialled,
+            Self::Inside | Self::Wire => Side::Translated,
+        }
+    }
+}
+
 stored! { 144,
     /// A slot of `flows`.
     pub struct Flow {
@@ -80,7 +98,9 @@ stored! { 144,
         pub masquerades: u8,
         /// A [`Tenure`].
         pub tenure: u8,
-        pub _pad: [u8; 2],
+        /// A newer connection has taken its dialled form.
+        pub superseded: u8,
+        pub _pad: u8,
     }
 }
 
@@ -148,6 +168,25 @@ impl Flow {
             (Ip::from_bits(source), source_port),
             (Ip::from_bits(destination), destination_port),
         )
+    }
+
+    /// Whether `tuple` is a request or a reply in `form`, if it is either. This
+    /// is what `flow_index` would say of it.
+    #[inline(always)]
+    pub fn is_request(&self, tuple: &Tuple, form: Form) -> Option<bool> {
+        let has_form = match form {
+            Form::Dialled => self.superseded == 0,
+            Form::Inside => true,
+            Form::Wire => self.wire_port != 0,
+        };
+        if !has_form || self.kind() == FlowKind::Free || self.protocol != tuple.protocol {
+            return None;
+        }
+        let request = self.request(form);
+        if tuple.goes(request.from(), request.to()) {
+            return Some(true);
+        }
+        (form != Form::Dialled && tuple.goes(request.to(), request.from())).then_some(false)
     }
 
     /// The packets in `form` that a hook must change, or must see.
@@ -305,6 +344,38 @@ stored! { 12,
     }
 }
 
+stored! { 4,
+    /// A guess at a [`FlowRef`], which saves the hash lookup when it is right.
+    /// It is never cleared: its reader asks the flow in that slot.
+    pub struct FlowHint {
+        /// Twice the slot, and one more for a wire form.
+        pub packed: u32,
+    }
+}
+
+impl FlowHint {
+    #[inline(always)]
+    pub fn new(slot: u32, form: Form) -> Self {
+        Self {
+            packed: slot << 1 | u32::from(form == Form::Wire),
+        }
+    }
+
+    #[inline(always)]
+    pub const fn slot(self) -> u32 {
+        self.packed >> 1
+    }
+
+    #[inline(always)]
+    pub const fn form(self, side: Side) -> Form {
+        match side {
+            Side::Dialled => Form::Dialled,
+            Side::Translated if self.packed & 1 == 0 => Form::Inside,
+            Side::Translated => Form::Wire,
+        }
+    }
+}
+
 /// The keys that one flow can have in `flow_index`.
 pub const KEYS_PER_FLOW: u32 = 3;
 
@@ -336,6 +407,70 @@ mod tests {
                 FlowKey::of(&request, Form::Dialled).0,
                 FlowKey::of(&request.reversed(), Form::Dialled).0
             );
+        }
+    }
+
+    #[test]
+    fn a_flow_owns_a_tuple_exactly_when_the_index_would_say_so() {
+        let ip = |text: &str| Ip::from(text.parse::<core::net::IpAddr>().unwrap());
+        let flow = Flow {
+            kind: FlowKind::Forwarded as u8,
+            protocol: UDP,
+            client: ip("192.0.2.1"),
+            frontend: ip("10.96.0.1"),
+            backend: ip("10.244.0.1"),
+            masquerade: ip("10.0.0.1"),
+            client_port: 7,
+            inside_port: 7,
+            wire_port: 9,
+            frontend_port: 53,
+            backend_port: 5353,
+            ..Flow::default()
+        };
+        let requests = || Form::ALL.iter().map(|form| flow.request(*form));
+        let other_protocol = requests().map(|tuple| Tuple {
+            protocol: TCP,
+            ..tuple
+        });
+        for tuple in requests()
+            .chain(other_protocol)
+            .flat_map(|tuple| [tuple, tuple.reversed()])
+        {
+            for &form in Form::ALL {
+                let (key, client_first) = FlowKey::of(&flow.request(form), form);
+                let (asked, source_first) = FlowKey::of(&tuple, form);
+                let indexed = (asked == key).then_some(source_first == client_first);
+                assert_eq!(
+                    flow.is_request(&tuple, form),
+                    indexed,
+                    "{tuple:?} as {form:?}"
+                );
+            }
+        }
+        for (form, flow) in [
+            (
+                Form::Dialled,
+                Flow {
+                    superseded: 1,
+                    ..flow
+                },
+            ),
+            (
+                Form::Inside,
+                Flow {
+                    kind: FlowKind::Free as u8,
+                    ..flow
+                },
+            ),
+            (
+                Form::Wire,
+                Flow {
+                    wire_port: 0,
+                    ..flow
+                },
+            ),
+        ] {
+            assert_eq!(flow.is_request(&flow.request(form), form), None, "{form:?}");
         }
     }
 

@@ -221,6 +221,13 @@ impl Tuple {
         (self.destination, self.destination_port)
     }
 
+    #[inline(always)]
+    pub fn goes(&self, from: (Ip, u16), to: (Ip, u16)) -> bool {
+        (self.source_port, self.destination_port) == (from.1, to.1)
+            && self.source == from.0
+            && self.destination == to.0
+    }
+
     /// The tuple of an answer to this packet.
     #[inline(always)]
     pub fn reversed(&self) -> Self {

@@ -1,7 +1,7 @@
 //! From a packet's tuple to its flow.
 
 use proxy_common::filter::{FlowCell, Tallies};
-use proxy_common::flow::{Flow, FlowKey, FlowRef, Form};
+use proxy_common::flow::{Flow, FlowHint, FlowKey, FlowRef, Form, Side};
 use proxy_common::net::Tuple;
 use proxy_common::time::Moment;
 
@@ -21,17 +21,9 @@ pub struct Hit {
 }
 
 impl Hit {
-    /// Whether what has been read from `flow` so far was this flow's, and not
-    /// that of another that has since taken its slot.
-    #[inline(always)]
-    pub fn is_intact(&self) -> bool {
-        sys::fence();
-        self.flow.generation == self.generation
-    }
-
     #[inline(always)]
     pub fn is_over(&self, now: Moment) -> bool {
-        !self.is_intact() || maps::is_expired(self.flow, now)
+        !is_tenant(self.flow, self.generation) || maps::is_expired(self.flow, now)
     }
 
     #[inline(always)]
@@ -40,17 +32,53 @@ impl Hit {
     }
 }
 
-/// Which of the index's two kinds of key to look for.
-#[derive(Clone, Copy)]
-pub enum Side {
-    Dialled,
-    Translated,
+/// Whether what has been read from the slot so far was of this generation, and
+/// not of another flow that has since taken it.
+#[inline(always)]
+pub fn is_tenant(slot: &Flow, generation: u32) -> bool {
+    sys::fence();
+    slot.generation == generation
 }
 
 /// The unexpired flow that has `tuple` on that side.
 #[inline(always)]
 pub fn find(tuple: &Tuple, side: Side, now: Moment) -> Option<Hit> {
-    let hit = find_any(tuple, side)?;
+    unless_over(find_any(tuple, side)?, tuple, now)
+}
+
+/// As [`find`], and with no call for most packets. Each use adds to the programs' size.
+#[inline(always)]
+pub fn find_quickly(tuple: &Tuple, side: Side, now: Moment) -> Option<Hit> {
+    let count = FLOW_COUNTS.slot(FlowCell::of(tuple).index)?;
+    if !count.has_any(side_tally(side)) {
+        return None;
+    }
+    let hint = count.hints[side as usize];
+    let hit = follow(hint, tuple, side).or_else(|| find_any(tuple, side))?;
+    unless_over(hit, tuple, now)
+}
+
+#[inline(always)]
+fn follow(hint: FlowHint, tuple: &Tuple, side: Side) -> Option<Hit> {
+    let (flow, form) = (FLOWS.slot(hint.slot())?, hint.form(side));
+    let generation = flow.generation;
+    sys::fence();
+    // A locked slot is being filled or emptied.
+    if flow.lock != 0 {
+        return None;
+    }
+    let is_request = flow.is_request(tuple, form)?;
+    Some(Hit {
+        flow,
+        slot: hint.slot(),
+        generation,
+        form,
+        is_request,
+    })
+}
+
+#[inline(always)]
+fn unless_over(hit: Hit, tuple: &Tuple, now: Moment) -> Option<Hit> {
     if hit.is_over(now) {
         evict_flow(tuple, hit.form, hit.slot, hit.generation);
         return None;
@@ -62,7 +90,7 @@ pub fn find(tuple: &Tuple, side: Side, now: Moment) -> Option<Hit> {
 #[inline(always)]
 pub fn find_any(tuple: &Tuple, side: Side) -> Option<Hit> {
     let mut found = FlowRef::default();
-    let is_request = look_up_flow(tuple, matches!(side, Side::Translated), &mut found)?;
+    let is_request = look_up_flow(tuple, side == Side::Translated, &mut found)?;
     Some(Hit {
         flow: FLOWS.slot(found.slot)?,
         slot: found.slot,
@@ -81,32 +109,32 @@ pub fn evict_flow(tuple: &Tuple, form: Form, slot: u32, generation: u32) {
 }
 
 #[inline(always)]
-const fn side_tally(is_translated: bool) -> Tallies {
-    if is_translated {
-        Tallies::TRANSLATED
-    } else {
-        Tallies::DIALLED
+const fn side_tally(side: Side) -> Tallies {
+    match side {
+        Side::Dialled => Tallies::DIALLED,
+        Side::Translated => Tallies::TRANSLATED,
     }
 }
 
 subprogram!(
     /// Returns whether the packet is a request.
     fn look_up_flow(tuple: &Tuple, is_translated: bool, found: &mut FlowRef) -> Option<bool> {
-        if !FLOW_COUNTS
-            .slot(FlowCell::of(tuple).index)?
-            .has_any(side_tally(is_translated))
-        {
+        let form = if is_translated {
+            Form::Inside
+        } else {
+            Form::Dialled
+        };
+        let count = FLOW_COUNTS.slot(FlowCell::of(tuple).index)?;
+        if !count.has_any(side_tally(form.side())) {
             return None;
         }
-        let (key, source_first) = FlowKey::of(
-            tuple,
-            if is_translated {
-                Form::Inside
-            } else {
-                Form::Dialled
-            },
-        );
+        let (key, source_first) = FlowKey::of(tuple, form);
         *found = *FLOW_INDEX.entry(&key)?;
+        // A lasting flow takes its hint back from the short ones that come after it.
+        if FLOWS.slot(found.slot)?.is_live() {
+            count.hints[form.side() as usize] =
+                FlowHint::new(found.slot, Form::from_code(found.form));
+        }
         Some(source_first == (found.client_first != 0))
     }
 );
@@ -118,9 +146,7 @@ subprogram!(
         let (Some(flow), Some(count)) = (FLOWS.slot(slot), FLOW_COUNTS.slot(cell.index)) else {
             return false;
         };
-        let tallies = cell
-            .duties(flow.duties(form))
-            .or(side_tally(form != Form::Dialled));
+        let tallies = cell.duties(flow.duties(form)).or(side_tally(form.side()));
         // Counted first, so that no packet is screened out while its key exists.
         atomic::add_wide(&mut count.packed, tallies.weight());
         let (key, client_first) = FlowKey::of(request, form);
@@ -135,7 +161,9 @@ subprogram!(
                 _pad: 0,
             },
         );
-        if !linked {
+        if linked {
+            count.hints[form.side() as usize] = FlowHint::new(slot, form);
+        } else {
             atomic::add_wide(&mut count.packed, tallies.weight().wrapping_neg());
         }
         linked

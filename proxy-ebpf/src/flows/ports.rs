@@ -1,11 +1,11 @@
 //! Giving a flow a translated tuple that nothing else is using.
 
-use proxy_common::flow::Form;
+use proxy_common::flow::{Form, Side};
 use proxy_common::net::{TCP, Tuple};
 use proxy_common::node::Device;
 use proxy_common::time::{Moment, SECOND};
 
-use super::index::{self, Side};
+use super::index;
 use crate::maps;
 use crate::sys::skb::Skb;
 use crate::sys::{self, socket};

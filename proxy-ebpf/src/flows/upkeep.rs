@@ -1,10 +1,10 @@
 //! Work on the flow table that the agent asks for. It is done here so that it
 //! follows the same rules, and takes the same locks, as packets do.
 
-use proxy_common::flow::{ADOPTED_FLOW_OFFSET, Flow, FlowKind, Form, SWEEP_SLOTS};
+use proxy_common::flow::{ADOPTED_FLOW_OFFSET, Flow, FlowKind, Form, SWEEP_SLOTS, Side};
 use proxy_common::time::Moment;
 
-use super::index::{self, Side, link_flow};
+use super::index::{self, link_flow};
 use super::slots;
 use crate::maps::{self, Cursor, FLOWS, WORK};
 use crate::programs::FLOW_CAPACITY;

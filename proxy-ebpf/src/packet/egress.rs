@@ -2,7 +2,7 @@
 //! Service's address back, and the node's own requests are bounced to loopback.
 
 use proxy_common::filter::Mark;
-use proxy_common::flow::{Flow, FlowKind, Form};
+use proxy_common::flow::{Flow, FlowKind, Form, Side};
 use proxy_common::net::{TCP, UDP};
 use proxy_common::node::{Device, LOOPBACK_INDEX};
 use proxy_common::report::Outcome;
@@ -11,7 +11,7 @@ use proxy_common::service::{FrontendKind, PortId};
 use super::parse::Shape;
 use super::rewrite::translate;
 use super::{Step, Work, frame, open, screen, track};
-use crate::flows::index::{self, Hit, Side};
+use crate::flows::index::{self, Hit};
 use crate::flows::ports::{self, Claim};
 use crate::maps::{DEVICES, NODE_ADDRESSES, is_marked};
 use crate::select;
@@ -57,7 +57,7 @@ subprogram!(
             });
         }
 
-        let mut holder = index::find(&work.packet.tuple, Side::Translated, work.now);
+        let mut holder = track::translated_flow(work);
         if let Some(hit) = &mut holder
             && hit.form == Form::Inside
         {
@@ -71,7 +71,6 @@ subprogram!(
                     return Step::Done(frame::bounce(skb, work.packet.ip.start));
                 }
                 FlowKind::Forwarded | FlowKind::Outgoing if track::is_reply(work, hit) => {
-                    track::note(work, hit);
                     return Step::Done(translate(skb, work, hit, Form::Dialled, |_| Verdict::NEXT));
                 }
                 _ => {}
@@ -96,8 +95,7 @@ subprogram!(
 
 #[inline(always)]
 fn outgoing(skb: Skb, work: &mut Work, mut hit: Hit) -> Verdict {
-    track::note(work, &mut hit);
-    translate(skb, work, &hit, Form::Inside, |_| Verdict::NEXT)
+    translate(skb, work, &mut hit, Form::Inside, |_| Verdict::NEXT)
 }
 
 #[inline(always)]

@@ -13,7 +13,7 @@ use super::open::{self, Opening};
 use super::parse::Shape;
 use super::rewrite::translate;
 use super::{Step, Work, answer, frame, split, track};
-use crate::flows::index::{self, Hit, Side};
+use crate::flows::index::Hit;
 use crate::maps::{self, DEVICES, NODE_ADDRESSES};
 use crate::report;
 use crate::sys::map::Entries;
@@ -26,12 +26,11 @@ subprogram!(
         if let Some(hit) = track::dialled_flow(work, |flow| flow.kind() == FlowKind::Host) {
             return Step::Done(request(skb, work, hit));
         }
-        let mut holder = index::find(&work.packet.tuple, Side::Translated, work.now);
+        let mut holder = track::translated_flow(work);
         if let Some(hit) = &mut holder
             && hit.flow.kind() == FlowKind::Host
             && track::is_reply(work, hit)
         {
-            track::note(work, hit);
             return Step::Done(translate(skb, work, hit, Form::Dialled, |work| {
                 frame::deliver_to_host(skb, work.packet.ip.start)
             }));
@@ -107,8 +106,9 @@ fn request(skb: Skb, work: &mut Work, mut hit: Hit) -> Verdict {
             return Verdict::DROP;
         }
     }
-    track::note(work, &mut hit);
-    translate(skb, work, &hit, Form::Inside, |work| work.next_hop.send())
+    translate(skb, work, &mut hit, Form::Inside, |work| {
+        work.next_hop.send()
+    })
 }
 
 /// The length of the longest IP packet that this will be sent as.

@@ -2,7 +2,7 @@
 //! lose their masquerade.
 
 use proxy_common::filter::Mark;
-use proxy_common::flow::{FlowKind, Form};
+use proxy_common::flow::{FlowKind, Form, Side};
 use proxy_common::net::UDP;
 use proxy_common::node::Device;
 use proxy_common::tcp;
@@ -12,7 +12,7 @@ use super::open::{self, Opening};
 use super::parse::Shape;
 use super::rewrite::translate;
 use super::{Step, Work, fragments, track};
-use crate::flows::index::{self, Hit, Side};
+use crate::flows::index::{self, Hit};
 use crate::maps::{DEVICES, is_marked};
 use crate::sys::map::Entries;
 use crate::sys::skb::{Skb, Verdict};
@@ -54,7 +54,7 @@ subprogram!(
         if let Some(hit) = track::dialled_flow(work, |flow| flow.kind() == FlowKind::Forwarded) {
             return Step::Done(request(skb, work, hit));
         }
-        let mut holder = index::find(&work.packet.tuple, Side::Translated, work.now);
+        let mut holder = track::translated_flow(work);
         if let Some(hit) = &mut holder
             && track::is_reply(work, hit)
         {
@@ -87,8 +87,7 @@ subprogram!(
 
 #[inline(always)]
 fn request(skb: Skb, work: &mut Work, mut hit: Hit) -> Verdict {
-    track::note(work, &mut hit);
-    translate(skb, work, &hit, Form::Inside, |_| Verdict::NEXT)
+    translate(skb, work, &mut hit, Form::Inside, |_| Verdict::NEXT)
 }
 
 #[inline(always)]
@@ -96,7 +95,6 @@ fn reply(skb: Skb, work: &mut Work, hit: &mut Hit) -> Verdict {
     let kind = hit.flow.kind();
     if kind != FlowKind::Forwarded {
         // It will meet no egress hook, so it is reversed in full here.
-        track::note(work, hit);
         let onward = |work: &Work| {
             if kind == FlowKind::Host {
                 frame::deliver_to_host(skb, work.packet.ip.start)

@@ -28,6 +28,7 @@ use crate::flows::ports::Claim;
 use crate::maps::WORK;
 use crate::report;
 use crate::select::Choice;
+use crate::sys;
 use crate::sys::map::Slots;
 use crate::sys::route::NextHop;
 use crate::sys::skb::{Skb, Verdict};
@@ -50,6 +51,8 @@ pub struct Work {
     /// IP options or extension headers, while a datagram is cut.
     options: [u8; split::LONGEST_OPTIONS],
     now: Moment,
+    /// The timer tick in which `now` was read.
+    tick: u64,
     /// The packet is one of the node's own, on the loopback device.
     from_host: u8,
     /// The client's own port has been found to clash.
@@ -140,7 +143,11 @@ fn read(skb: Skb, framing: Framing, from_host: bool) -> Option<&'static mut Work
         return None;
     }
     let work = WORK.slot(0)?;
-    work.now = crate::sys::now();
+    // The clock takes a call to read, and stands still between ticks.
+    let tick = sys::tick();
+    if work.tick != tick {
+        (work.tick, work.now) = (tick, sys::now());
+    }
     work.from_host = from_host.into();
     work.avoids_port = 0;
     parse::parse_packet(skb, &mut work.packet, framing.header_len(), work.now).then_some(work)

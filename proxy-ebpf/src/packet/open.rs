@@ -1,6 +1,6 @@
 //! The first packet of a flow: deciding on it, and making the flow.
 
-use proxy_common::flow::{Flow, FlowKind, Form, Tenure};
+use proxy_common::flow::{Flow, FlowKind, Form, Side, Tenure};
 use proxy_common::net::{TCP, UDP};
 use proxy_common::node::{Device, Signal};
 use proxy_common::policy::{self, Client};
@@ -9,7 +9,7 @@ use proxy_common::service::{PortId, Scheduler};
 
 use super::parse::Shape;
 use super::{Work, answer};
-use crate::flows::index::{self, Hit, Side};
+use crate::flows::index::{self, Hit};
 use crate::flows::ports::{self, Claim};
 use crate::flows::slots;
 use crate::maps::{self, FLOWS};

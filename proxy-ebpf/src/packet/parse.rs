@@ -158,7 +158,7 @@ subprogram!(
 
 #[inline(always)]
 fn read_packet(skb: Skb, packet: &mut Packet, ip_start: u32, now: Moment) -> Option<()> {
-    parse_ip(skb, &mut packet.ip, ip_start)?;
+    read_ip(skb, &mut packet.ip, ip_start)?;
     let ip = &packet.ip;
     if ip.end > skb.len() {
         return None;
@@ -232,22 +232,27 @@ fn read_icmp(skb: Skb, packet: &mut Packet) -> Option<Shape> {
 
 subprogram!(
     pub fn parse_ip(skb: Skb, ip: &mut IpLayer, start: u32) -> Option<()> {
-        ip.start = start;
-        let len = match skb.ether_type() {
-            IPV4 => read_v4(skb, ip)?,
-            IPV6 => read_v6(skb, ip)?,
-            _ => return None,
-        };
-        // An aggregate of segments can be too long for its length field.
-        let is_oversized = len == 0 && skb.segment_size() != 0;
-        ip.end = if is_oversized {
-            skb.len()
-        } else {
-            start + len + if ip.is_v4() { 0 } else { IPV6_LEN }
-        };
-        (ip.transport <= ip.end).then_some(())
+        read_ip(skb, ip, start)
     }
 );
+
+#[inline(always)]
+fn read_ip(skb: Skb, ip: &mut IpLayer, start: u32) -> Option<()> {
+    ip.start = start;
+    let len = match skb.ether_type() {
+        IPV4 => read_v4(skb, ip)?,
+        IPV6 => read_v6(skb, ip)?,
+        _ => return None,
+    };
+    // An aggregate of segments can be too long for its length field.
+    let is_oversized = len == 0 && skb.segment_size() != 0;
+    ip.end = if is_oversized {
+        skb.len()
+    } else {
+        start + len + if ip.is_v4() { 0 } else { IPV6_LEN }
+    };
+    (ip.transport <= ip.end).then_some(())
+}
 
 /// Returns the header's length field.
 #[inline(always)]

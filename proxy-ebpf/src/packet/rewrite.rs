@@ -7,9 +7,9 @@ use proxy_common::net::{Ip, TCP, Tuple};
 use proxy_common::node::Signal;
 use proxy_common::report::Outcome;
 
-use super::Work;
 use super::parse::{IPV4_LEN, IpLayer, Packet, Shape, ports_word};
-use crate::flows::index::Hit;
+use super::{Work, track};
+use crate::flows::index::{self, Hit};
 use crate::sys::skb::{Skb, Verdict};
 use crate::{maps, report};
 
@@ -19,81 +19,128 @@ use crate::{maps, report};
 pub fn translate(
     skb: Skb,
     work: &mut Work,
-    hit: &Hit,
+    hit: &mut Hit,
     form: Form,
     onward: impl FnOnce(&Work) -> Verdict,
 ) -> Verdict {
-    if hit.flow.protocol == TCP && maps::is_leased(Signal::HoldAll, work.now) {
-        report::count(Outcome::Held);
-        return Verdict::DROP;
-    }
-    aim(hit.flow, form, hit.is_request, &mut work.target);
-    let (packet, target) = (&work.packet, &work.target);
-    let rewrite = || {
-        if packet.shape == Shape::Error {
-            rewrite_error(skb, packet, target)
-        } else {
-            rewrite_packet(skb, packet, target)
-        }
+    let passage = Passage {
+        form,
+        is_request: hit.is_request,
+        // A packet leaves or takes its dialled form once on its way through the node.
+        is_noted: hit.form == Form::Dialled || form == Form::Dialled,
     };
-    if hit.is_intact() && rewrite().is_some() {
+    if translate_packet(skb, work, hit.flow, hit.generation, passage) {
         onward(work)
     } else {
-        report::count(Outcome::RewriteFailed);
         Verdict::DROP
     }
 }
 
-subprogram!(
-    fn aim(flow: &Flow, form: Form, is_request: bool, target: &mut Tuple) -> () {
-        *target = flow.request(form);
-        if !is_request {
-            *target = target.reversed();
-        }
+#[derive(Clone, Copy)]
+struct Passage {
+    form: Form,
+    is_request: bool,
+    is_noted: bool,
+}
+
+word!(
+    Passage,
+    |passage| (passage.form as u32) << 2
+        | u32::from(passage.is_request) << 1
+        | u32::from(passage.is_noted),
+    |word| Self {
+        form: Form::from_code((word >> 2) as u8),
+        is_request: word & 2 != 0,
+        is_noted: word & 1 != 0,
     }
 );
 
 subprogram!(
-    fn rewrite_packet(skb: Skb, packet: &Packet, target: &Tuple) -> Option<()> {
-        let (old_ports, new_ports) = (ports_word(&packet.tuple), ports_word(target));
-        if old_ports == new_ports
-            && packet.ip.source == target.source
-            && packet.ip.destination == target.destination
-        {
-            return Some(());
+    /// One function for the common case: a call can cost more than all of its work.
+    fn translate_packet(
+        skb: Skb,
+        work: &mut Work,
+        flow: &mut Flow,
+        generation: u32,
+        passage: Passage,
+    ) -> bool {
+        if passage.is_noted {
+            track::note(work, flow, passage.is_request);
         }
-        let (ip, ports) = (
-            &packet.ip,
-            Sum::default().without(old_ports).with(new_ports),
-        );
-        if packet.shape == Shape::Transport && ip.is_v4() && ip.transport == ip.start + IPV4_LEN {
-            // The commonest case in one helper call, not three: these fields are adjacent.
-            let addresses = Sum::default()
-                .replacing(ip.source, target.source)
-                .replacing(ip.destination, target.destination);
-            let at = ip.start + 8;
-            let [ttl_and_protocol, checksum]: [u16; 2] =
-                bytemuck::cast(skb.load_header::<u32>(at)?);
-            let third = bytemuck::cast([ttl_and_protocol, addresses.applied_to(checksum)]);
-            skb.store(
-                at,
-                &[
-                    third,
-                    target.source.v4(),
-                    target.destination.v4(),
-                    new_ports,
-                ],
-            )?;
-            return skb.change_checksum(ip.transport_checksum(), addresses, ports);
+        if flow.protocol == TCP && maps::is_leased(Signal::HoldAll, work.now) {
+            report::count(Outcome::Held);
+            return false;
         }
+        work.target = flow.request(passage.form);
+        if !passage.is_request {
+            work.target = work.target.reversed();
+        }
+        let is_done = index::is_tenant(flow, generation)
+            && rewrite(skb, &work.packet, &work.target).is_some();
+        if !is_done {
+            report::count(Outcome::RewriteFailed);
+        }
+        is_done
+    }
+);
+
+#[inline(always)]
+fn rewrite(skb: Skb, packet: &Packet, target: &Tuple) -> Option<()> {
+    let ip = &packet.ip;
+    if packet.shape == Shape::Error {
+        rewrite_error(skb, packet, target)
+    } else if packet.tuple.goes(target.from(), target.to()) {
+        Some(())
+    } else if packet.shape == Shape::Transport && ip.is_v4() && ip.transport == ip.start + IPV4_LEN
+    {
+        rewrite_adjacent(skb, packet, target)
+    } else {
+        rewrite_apart(skb, packet, target)
+    }
+}
+
+/// In IPv4 with no options, the header checksum, addresses and ports are one store.
+#[inline(always)]
+fn rewrite_adjacent(skb: Skb, packet: &Packet, target: &Tuple) -> Option<()> {
+    let (ip, at) = (&packet.ip, packet.ip.start + 8);
+    let (source, destination) = (target.source.v4(), target.destination.v4());
+    let addresses = Sum::default()
+        .without(ip.source.v4())
+        .without(ip.destination.v4())
+        .with(source)
+        .with(destination);
+    let [ttl_and_protocol, checksum]: [u16; 2] = bytemuck::cast(skb.load_header::<u32>(at)?);
+    let third = bytemuck::cast([ttl_and_protocol, addresses.applied_to(checksum)]);
+    skb.store(at, &[third, source, destination, ports_word(target)])?;
+    skb.change_checksum(
+        ip.transport_checksum(),
+        addresses,
+        port_change(&packet.tuple, target),
+    )
+}
+
+subprogram!(
+    fn rewrite_apart(skb: Skb, packet: &Packet, target: &Tuple) -> Option<()> {
+        let ip = &packet.ip;
         let addresses = readdress(skb, ip, target.source, target.destination, true)?;
         if packet.shape == Shape::LaterFragment {
             return Some(());
         }
-        skb.store(packet.ip.transport, &new_ports)?;
-        skb.change_checksum(ip.transport_checksum(), addresses, ports)
+        skb.store(ip.transport, &ports_word(target))?;
+        skb.change_checksum(
+            ip.transport_checksum(),
+            addresses,
+            port_change(&packet.tuple, target),
+        )
     }
 );
+
+#[inline(always)]
+fn port_change(old: &Tuple, new: &Tuple) -> Sum {
+    Sum::default()
+        .without(ports_word(old))
+        .with(ports_word(new))
+}
 
 /// Returns the change to the sum of the addresses. `is_outer`: the header isn't
 /// one that an ICMP checksum covers.

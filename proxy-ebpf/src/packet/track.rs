@@ -1,6 +1,6 @@
 //! What a packet says about the life of its flow.
 
-use proxy_common::flow::{Flow, FlowKind, Form, Tenure};
+use proxy_common::flow::{Flow, FlowKind, Form, Side, Tenure};
 use proxy_common::net::{TCP, UDP};
 use proxy_common::node::Signal;
 use proxy_common::report::Outcome;
@@ -9,7 +9,7 @@ use proxy_common::tcp::TcpState;
 
 use super::Work;
 use super::parse::Shape;
-use crate::flows::index::{self, Hit, Side};
+use crate::flows::index::{self, Hit};
 use crate::flows::slots;
 use crate::maps::{self, EJECTED, MEMBERS};
 use crate::sys::map::Entries;
@@ -18,8 +18,8 @@ use crate::{report, select};
 /// The flow whose request this is, unless the packet should begin a new one.
 #[inline(always)]
 pub fn dialled_flow(work: &mut Work, is_ours: impl FnOnce(&Flow) -> bool) -> Option<Hit> {
-    let hit =
-        index::find(&work.packet.tuple, Side::Dialled, work.now).filter(|hit| is_ours(hit.flow))?;
+    let hit = index::find_quickly(&work.packet.tuple, Side::Dialled, work.now)
+        .filter(|hit| is_ours(hit.flow))?;
     let is_settled = hit.flow.protocol == UDP && hit.flow.epoch == maps::epoch();
     let is_over = work.packet.may_open()
         && !is_settled
@@ -27,11 +27,18 @@ pub fn dialled_flow(work: &mut Work, is_ours: impl FnOnce(&Flow) -> bool) -> Opt
     (!is_over).then_some(hit)
 }
 
+/// The flow that has the packet's tuple as a translated one, in either direction.
+#[inline(always)]
+pub fn translated_flow(work: &Work) -> Option<Hit> {
+    index::find_quickly(&work.packet.tuple, Side::Translated, work.now)
+}
+
 subprogram!(
     /// Ends the flow if this opening packet should choose again, and says so.
     fn supersede_flow(work: &mut Work, flow: &mut Flow, slot: u32, generation: u32) -> bool {
         if flow.is_closed() {
             // It keeps its translated tuples, which the backend may still hold.
+            flow.superseded = 1;
             index::unlink_flow(&work.packet.tuple, Form::Dialled, slot, generation);
             return true;
         }
@@ -103,29 +110,24 @@ pub fn is_reply(work: &Work, hit: &mut Hit) -> bool {
     !is_foreign
 }
 
+/// Notes that the packet has passed.
 #[inline(always)]
-pub fn note(work: &Work, hit: &mut Hit) {
-    note_packet(work, hit.flow, hit.is_request);
-}
-
-subprogram!(
-    fn note_packet(work: &Work, flow: &mut Flow, is_request: bool) -> () {
-        let packet = &work.packet;
-        if packet.shape != Shape::Transport {
-            return;
-        }
-        // A SYN is no sign that the connection before it is alive.
-        if !(packet.is_syn() && flow.is_live()) {
-            flow.last_seen = work.now;
-        }
-        match (flow.protocol == TCP, is_request) {
-            (true, true) => flow.tcp.client_sends(&packet.segment),
-            (true, false) => flow.tcp.server_sends(&packet.segment),
-            (false, true) => {}
-            (false, false) => flow.tcp.server_sent = 1,
-        }
-        if flow.counted != 0 && flow.is_closed() {
-            slots::uncount_flow(flow);
-        }
+pub fn note(work: &Work, flow: &mut Flow, is_request: bool) {
+    let packet = &work.packet;
+    if packet.shape != Shape::Transport {
+        return;
     }
-);
+    // A SYN is no sign that the connection before it is alive.
+    if !(packet.is_syn() && flow.is_live()) {
+        flow.last_seen = work.now;
+    }
+    match (flow.protocol == TCP, is_request) {
+        (true, true) => flow.tcp.client_sends(&packet.segment),
+        (true, false) => flow.tcp.server_sends(&packet.segment),
+        (false, true) => {}
+        (false, false) => flow.tcp.server_sent = 1,
+    }
+    if flow.counted != 0 && flow.is_closed() {
+        slots::uncount_flow(flow);
+    }
+}

@@ -16,7 +16,7 @@ pub mod socket;
 
 use core::arch::asm;
 
-use aya_ebpf::helpers::generated::{bpf_get_prandom_u32, bpf_ktime_get_coarse_ns};
+use aya_ebpf::helpers::generated::{bpf_get_prandom_u32, bpf_jiffies64, bpf_ktime_get_coarse_ns};
 use proxy_common::time::Moment;
 
 /// Monotonic time, as of the last timer tick.
@@ -29,6 +29,13 @@ pub fn nanos() -> u64 {
 #[inline(always)]
 pub fn now() -> Moment {
     Moment::from_nanos(nanos())
+}
+
+/// The number of timer ticks. The kernel turns this helper into a load.
+#[inline(always)]
+pub fn tick() -> u64 {
+    // SAFETY: the helper takes no argument.
+    unsafe { bpf_jiffies64() }
 }
 
 #[inline(always)]

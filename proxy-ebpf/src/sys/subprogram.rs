@@ -43,7 +43,7 @@ pub trait Word {
     fn from_word(word: u32) -> Self;
 }
 
-/// Implements [`Word`] from its two conversions.
+/// Implements [`Word`] and [`Argument`] from a type's two conversions.
 macro_rules! word {
     ($ty:ty, |$value:ident| $into:expr, |$word:ident| $from:expr) => {
         impl $crate::sys::subprogram::Word for $ty {
@@ -56,6 +56,21 @@ macro_rules! word {
             #[inline(always)]
             fn from_word($word: u32) -> Self {
                 $from
+            }
+        }
+
+        #[expect(unsafe_code, reason = "a word is safe to make from any integer")]
+        impl $crate::sys::subprogram::Argument for $ty {
+            type Raw = u32;
+
+            #[inline(always)]
+            fn into_raw(self) -> u32 {
+                $crate::sys::subprogram::Word::into_word(self)
+            }
+
+            #[inline(always)]
+            unsafe fn from_raw(raw: u32) -> Option<Self> {
+                Some($crate::sys::subprogram::Word::from_word(raw))
             }
         }
     };
@@ -93,7 +108,7 @@ pub trait Argument: Sized {
     unsafe fn from_raw(raw: Self::Raw) -> Option<Self>;
 }
 
-/// Implements [`Argument`] for a type from its two conversions.
+/// Implements [`Argument`] for a pointer type from its two conversions.
 macro_rules! argument {
     ([$($generics:tt)*] $ty:ty as $raw_ty:ty, |$value:ident| $into:expr, |$raw:ident| $from:expr) => {
         impl<$($generics)*> Argument for $ty {
@@ -113,10 +128,6 @@ macro_rules! argument {
     };
 }
 
-argument!([] u32 as u32, |value| value, |raw| Some(raw));
-argument!([] bool as u32, |value| value.into_word(), |raw| Some(Word::from_word(raw)));
-argument!([] Moment as u32, |value| value.into_word(), |raw| Some(Word::from_word(raw)));
-argument!([] Form as u32, |value| value.into_word(), |raw| Some(Word::from_word(raw)));
 argument!([] Skb as *mut __sk_buff, |skb| skb.0, |raw| Some(Self(raw)));
 argument!([T] & T as *const T, |value| value, |raw| {
     // SAFETY: the pointer is the caller's reference, which outlives the call.

@@ -181,8 +181,7 @@ impl Node {
             .scan(|slot, flow| assert_eq!(flow.lock, 0, "slot {slot}"))
             .unwrap();
         maps.flow_counts
-            .raw()
-            .scan(|cell, count| assert!(count == [0; 8], "cell {cell:?} has {count:?}"))
+            .scan(|cell, count| assert_eq!(count.packed, 0, "cell {cell}"))
             .unwrap();
         for (key, load) in maps.loads.entries().unwrap() {
             assert!(
