@@ -46,11 +46,30 @@ coded! {
 }
 
 coded! {
+    /// How a new connection picks among a set of backends.
     pub enum Scheduler {
         Random = 0 as "random",
         RoundRobin = 1 as "round-robin",
         LeastConnection = 2 as "least-connection",
         Maglev = 3 as "maglev",
+    }
+}
+
+impl Scheduler {
+    /// Takes our names and IPVS's, in any case.
+    pub fn from_name(name: &str) -> Option<Self> {
+        const IPVS: [(&str, Scheduler); 4] = [
+            ("rr", Scheduler::RoundRobin),
+            ("lc", Scheduler::LeastConnection),
+            ("mh", Scheduler::Maglev),
+            ("sh", Scheduler::Maglev),
+        ];
+        let ours = Self::ALL
+            .iter()
+            .map(|scheduler| (scheduler.name(), *scheduler));
+        ours.chain(IPVS)
+            .find(|(known, _)| known.eq_ignore_ascii_case(name.trim()))
+            .map(|(_, scheduler)| scheduler)
     }
 }
 
@@ -156,6 +175,16 @@ impl Frontend {
     #[inline(always)]
     pub const fn scheduler(&self) -> Scheduler {
         Scheduler::from_code(self.scheduler)
+    }
+
+    /// The set that takes the connections meant for `set`.
+    #[inline(always)]
+    pub fn set_in_force(&self, set: Set, detours_hold: impl FnOnce() -> bool) -> Set {
+        if set == Set::Cluster && self.detour_backends != 0 && detours_hold() {
+            Set::Detour
+        } else {
+            set
+        }
     }
 
     /// The number of slots in `set`.

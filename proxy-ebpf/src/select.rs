@@ -122,10 +122,9 @@ impl Choice {
     /// Chooses `decision.backend` from `set`, or says why there is none.
     #[inline(always)]
     pub fn choose(&mut self, set: Set, now: Moment) -> Result<(), Outcome> {
-        let detours = set == Set::Cluster
-            && self.frontend.detour_backends != 0
-            && maps::is_leased(Signal::DetourLease, now);
-        let set = if detours { Set::Detour } else { set };
+        let set = self
+            .frontend
+            .set_in_force(set, || maps::is_leased(Signal::DetourLease, now));
         self.decision.set = set as u8;
         self.decision.service_port = self.frontend.service_port;
         if self.frontend.slots(set) == 0 {

@@ -98,8 +98,8 @@ pub fn detours_hold(maps: &Maps) -> io::Result<bool> {
 
 /// The set that takes the connections meant for `set`.
 pub fn set_in_force(maps: &Maps, frontend: &Frontend, set: Set) -> io::Result<Set> {
-    let detours = set == Set::Cluster && frontend.detour_backends != 0 && detours_hold(maps)?;
-    Ok(if detours { Set::Detour } else { set })
+    let holds = detours_hold(maps)?;
+    Ok(frontend.set_in_force(set, || holds))
 }
 
 pub fn settings(maps: &Maps) -> io::Result<Settings> {

@@ -16,13 +16,14 @@ use std::time::Duration;
 
 use http::Uri;
 use ipnet::IpNet;
+use proxy_common::service::Scheduler;
 
 pub use flags::{Flags, SocketLb};
 pub use node_ports::NodePortAddresses;
 
 use crate::document;
 use crate::logging::Logging;
-use crate::model::{NodeFacts, Scheduler};
+use crate::model::NodeFacts;
 
 pub const MAX_MESH_PORTS: usize = 4;
 

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use http::Uri;
+use proxy_common::service::Scheduler;
 
 use super::settings::Settings;
 use super::values::{self, boolean, count, duration, text};
@@ -13,7 +14,6 @@ use super::{
     NodePortAddresses, SourceConfig,
 };
 use crate::logging::{LogFormat, Logging};
-use crate::model::Scheduler;
 
 impl Config {
     pub fn resolve(flags: &Flags) -> Result<Self> {

@@ -1,10 +1,11 @@
 //! Everything outside a Service and its slices that its plan depends on.
 
 use std::collections::HashSet;
-use std::fmt;
+
 use std::net::{IpAddr, SocketAddr};
 
 use ipnet::IpNet;
+use proxy_common::service::Scheduler;
 
 use super::{Name, NodeName, PerFamily};
 
@@ -32,44 +33,10 @@ impl NodeFacts {
             primary_ips: PerFamily::default(),
             bind_address: None,
             pod_cidrs: Vec::new(),
-            default_scheduler: Scheduler::default(),
+            default_scheduler: Scheduler::Random,
             external_ip_allowlist: None,
             api_servers: Vec::new(),
             ejected: HashSet::new(),
         }
-    }
-}
-
-/// How a new connection picks among a set of backends.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub enum Scheduler {
-    #[default]
-    Random,
-    RoundRobin,
-    LeastConnection,
-    Maglev,
-}
-
-impl Scheduler {
-    /// Takes our names and IPVS's.
-    pub fn from_name(name: &str) -> Option<Self> {
-        match name.trim().to_ascii_lowercase().as_str() {
-            "random" => Some(Self::Random),
-            "round-robin" | "rr" => Some(Self::RoundRobin),
-            "least-connection" | "lc" => Some(Self::LeastConnection),
-            "maglev" | "mh" | "sh" => Some(Self::Maglev),
-            _ => None,
-        }
-    }
-}
-
-impl fmt::Display for Scheduler {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Random => "random",
-            Self::RoundRobin => "round-robin",
-            Self::LeastConnection => "least-connection",
-            Self::Maglev => "maglev",
-        })
     }
 }

@@ -19,7 +19,7 @@ use std::time::SystemTime;
 use ipnet::IpNet;
 
 pub use event::{Event, Object, ObjectId, Resource};
-pub use facts::{NodeFacts, Scheduler};
+pub use facts::NodeFacts;
 pub use name::{Name, NodeName, ObjectKey, Printable, ServiceKey};
 pub use net::{Family, PerFamily, parse_cidr, parse_ip};
 pub use records::{

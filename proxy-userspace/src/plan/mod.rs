@@ -10,8 +10,9 @@ mod tests;
 use std::net::{IpAddr, SocketAddr};
 
 use ipnet::IpNet;
+pub use proxy_common::service::{FrontendKind, Scheduler};
 
-pub use crate::model::{Family, NodeFacts, PerFamily, Policy, Protocol, Scheduler};
+pub use crate::model::{Family, NodeFacts, PerFamily, Policy, Protocol};
 use crate::model::{Model, Name, NodeName, Service, ServiceKey, ServicePort, Slice};
 use backends::Selection;
 pub use backends::Verdict;
@@ -52,14 +53,6 @@ pub struct Frontend {
     pub policy: Policy,
     /// The clients that may connect. `None` admits all.
     pub source_ranges: Option<Vec<IpNet>>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub enum FrontendKind {
-    ClusterIp,
-    NodePort,
-    ExternalIp,
-    LoadBalancer,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -3,7 +3,8 @@
 use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 
-use crate::model::{InvalidValue, Name, Scheduler};
+use super::Scheduler;
+use crate::model::{InvalidValue, Name};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Notice {

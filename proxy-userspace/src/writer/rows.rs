@@ -89,12 +89,6 @@ impl PortRows {
     /// `detour` is the same port's plan with the ejected nodes left out.
     pub fn new(service: &ServiceKey, port: &PortPlan, detour: Option<&PortPlan>) -> Self {
         let id = port_id(service, port.name.as_str(), port.protocol, port.family);
-        let scheduler = match port.scheduler {
-            plan::Scheduler::Random => Scheduler::Random,
-            plan::Scheduler::RoundRobin => Scheduler::RoundRobin,
-            plan::Scheduler::LeastConnection => Scheduler::LeastConnection,
-            plan::Scheduler::Maglev => Scheduler::Maglev,
-        };
         let sets = sets(id, port, detour);
         let is_udp = port.protocol == Protocol::Udp;
         let members = if is_udp || port.affinity_seconds.is_some() {
@@ -102,7 +96,7 @@ impl PortRows {
         } else {
             Vec::new()
         };
-        let loads = match scheduler {
+        let loads = match port.scheduler {
             Scheduler::RoundRobin => vec![MemberKey::turns(id)],
             Scheduler::LeastConnection => port
                 .backends
@@ -135,9 +129,9 @@ impl PortRows {
             frontends: port
                 .frontends
                 .iter()
-                .map(|frontend| frontend_row(id, port, frontend, scheduler))
+                .map(|frontend| frontend_row(id, port, frontend))
                 .collect(),
-            sets: sets.map(|backends| slots(backends, scheduler)),
+            sets: sets.map(|backends| slots(backends, port.scheduler)),
             members,
             loads,
             ranges,
@@ -165,19 +159,8 @@ impl PortRows {
     }
 }
 
-fn frontend_row(
-    id: PortId,
-    port: &PortPlan,
-    frontend: &plan::Frontend,
-    scheduler: Scheduler,
-) -> (FrontendKey, Frontend) {
+fn frontend_row(id: PortId, port: &PortPlan, frontend: &plan::Frontend) -> (FrontendKey, Frontend) {
     let key = FrontendKey::new(protocol_number(port.protocol), endpoint(frontend.address));
-    let kind = match frontend.kind {
-        plan::FrontendKind::ClusterIp => FrontendKind::ClusterIp,
-        plan::FrontendKind::NodePort => FrontendKind::NodePort,
-        plan::FrontendKind::ExternalIp => FrontendKind::ExternalIp,
-        plan::FrontendKind::LoadBalancer => FrontendKind::LoadBalancer,
-    };
     let local = port
         .backends
         .iter()
@@ -190,11 +173,11 @@ fn frontend_row(
             .min(proxy_common::service::LONGEST_AFFINITY_SECONDS),
         service_port: id,
         hairpin_port: local.map_or(0, |backend| backend.address.port()),
-        kind: kind as u8,
+        kind: frontend.kind as u8,
         local_policy: (frontend.policy == Policy::Local).into(),
         has_endpoints: port.has_endpoints.into(),
         restricted: frontend.source_ranges.is_some().into(),
-        scheduler: scheduler as u8,
+        scheduler: port.scheduler as u8,
         ..Frontend::default()
     };
     (key, value)
@@ -227,7 +210,7 @@ fn sets(id: PortId, port: &PortPlan, detour: Option<&PortPlan>) -> [Vec<Backend>
         .iter()
         .any(|frontend| frontend.policy == Policy::Local);
     let uses_cluster = port.frontends.iter().any(|frontend| {
-        frontend.policy == Policy::Cluster || frontend.kind != plan::FrontendKind::ClusterIp
+        frontend.policy == Policy::Cluster || frontend.kind != FrontendKind::ClusterIp
     });
     let in_cluster = |backend: &plan::Backend| uses_cluster && backend.in_cluster_set;
     let cluster = collect(port, &in_cluster);
