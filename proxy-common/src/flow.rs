@@ -114,6 +114,8 @@ coded! {
         /// Another connection's packets have come back on it. They pass
         /// unchanged, and the client's next SYN gets another port.
         Contested = 2 as "contested",
+        /// The same, of its wire form alone.
+        WireContested = 3 as "contested on the wire",
     }
 }
 
@@ -168,6 +170,11 @@ impl Flow {
             (Ip::from_bits(source), source_port),
             (Ip::from_bits(destination), destination_port),
         )
+    }
+
+    #[inline(always)]
+    pub const fn tenure(&self) -> Tenure {
+        Tenure::from_code(self.tenure)
     }
 
     /// Whether `tuple` is a request or a reply in `form`, if it is either. This

@@ -45,7 +45,13 @@ subprogram!(
         let is_over = if flow.protocol == UDP {
             !keeps_backend(work, flow)
         } else {
-            work.avoids_port = (flow.tenure == Tenure::Contested as u8).into();
+            // A client's port that has met no clash is safer than any other.
+            let (is_contested, avoids_port) = match flow.tenure() {
+                Tenure::Contested => (true, true),
+                Tenure::WireContested => (true, flow.inside_port != flow.client_port),
+                Tenure::Presumed | Tenure::Inherited => (false, false),
+            };
+            work.avoids_port = avoids_port.into();
             let is_ejected = || {
                 EJECTED.entry(&flow.node).is_some()
                     && maps::is_leased(Signal::DetourLease, work.now)
@@ -53,7 +59,7 @@ subprogram!(
             // An unanswered flow binds only the SYN that began it.
             let is_another_syn = flow.tcp.after_syn != work.packet.segment.seq.wrapping_add(1);
             flow.tcp.state() == TcpState::SynSent
-                && (work.avoids_port != 0 || is_another_syn || is_ejected())
+                && (is_contested || is_another_syn || is_ejected())
         };
         if is_over {
             slots::release_flow(slot, generation);
@@ -101,10 +107,15 @@ pub fn is_reply(work: &Work, hit: &mut Hit) -> bool {
     let is_foreign = flow.protocol == TCP
         && packet.shape == Shape::Transport
         && !flow.is_answered()
-        && flow.tenure != Tenure::Inherited as u8
+        && flow.tenure() != Tenure::Inherited
         && !flow.tcp.is_answered_by(&packet.segment);
-    if is_foreign && flow.tenure != Tenure::Contested as u8 {
-        flow.tenure = Tenure::Contested as u8;
+    let contest = if hit.form == Form::Wire {
+        Tenure::WireContested
+    } else {
+        Tenure::Contested
+    };
+    if is_foreign && flow.tenure() != Tenure::Contested && flow.tenure() != contest {
+        flow.tenure = contest as u8;
         report::count(Outcome::PortClash);
     }
     !is_foreign

@@ -79,6 +79,25 @@ fn a_syn_that_meets_an_earlier_direct_connection_is_retried_on_another_port() {
 }
 
 #[test]
+fn a_clash_on_the_wire_leaves_the_clients_own_port_alone() {
+    each_family(|node, net| {
+        node.serve(&Service::of(net, 1));
+        let client = net.outsider(40_000);
+        let first = Connection::begin(node, Kind::Tcp, client, net.node_port());
+        let challenge = Packet {
+            flags: ACK,
+            ack: 1 << 31,
+            ..Packet::first(Kind::Tcp, first.seen.to, first.seen.from)
+        };
+        assert_eq!(node.enter(&challenge), challenge);
+        assert_eq!(node.count(Outcome::PortClash), 1);
+        assert_eq!(node.enter(&first.dialled).from, client);
+        assert_eq!(node.enter(&challenge), challenge);
+        Connection::open(node, Kind::Tcp, client, net.node_port()).assert_works(node);
+    });
+}
+
+#[test]
 fn masquerade_ports_run_out_and_only_closed_flows_give_theirs_up() {
     each_family(|node, net| {
         node.configure(|settings| settings.snat_ports = 8);
