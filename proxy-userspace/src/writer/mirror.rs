@@ -95,6 +95,13 @@ impl<K: Copy + Ord, V: Copy + PartialEq> Mirror<K, V> {
         Some(self.entries.len() + more).filter(|needed| more > 0 && *needed > self.store.capacity())
     }
 
+    /// The same, for entries with these keys.
+    pub fn shortfall_for(&self, keys: impl Iterator<Item = K> + Clone) -> Option<usize> {
+        // Most tables have room even if every key is new, which spares the lookups.
+        self.shortfall(keys.clone().count())?;
+        self.shortfall(keys.filter(|key| self.get(key).is_none()).count())
+    }
+
     /// Returns whether anything changed.
     pub fn put(&mut self, key: K, value: V) -> io::Result<bool> {
         let is_current = self

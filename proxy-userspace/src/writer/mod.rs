@@ -13,6 +13,7 @@
 
 mod claims;
 mod mirror;
+mod room;
 mod rows;
 mod tables;
 #[cfg(test)]
@@ -28,13 +29,13 @@ use proxy_common::net::{Ip, UDP};
 use proxy_common::service::{BackendKey, ClusterIp, Load, PortId, Set};
 
 pub use mirror::{Mirror, Store};
+pub use room::Shortfall;
 pub use rows::{node_id, port_id};
 pub use tables::Tables;
 
 use self::claims::Claims;
 use self::rows::PortRows;
 use self::tables::{frontend_mark, member_mark, members_of, service_range_marks, slots_from};
-use crate::kernel::Table;
 use crate::model::ServiceKey;
 use crate::plan::ServicePlan;
 
@@ -55,13 +56,6 @@ impl ServiceRows {
             cluster_ips: plan.cluster_ips.iter().map(|ip| (*ip).into()).collect(),
         }
     }
-}
-
-/// A table is too small for a Service.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Shortfall {
-    pub table: Table,
-    pub needed: usize,
 }
 
 /// What a Service has, or may have, in the kernel.
@@ -110,100 +104,6 @@ impl Writer {
     /// Whether a UDP flow may have lost its backend since the last call.
     pub fn take_udp_change(&mut self) -> bool {
         std::mem::take(&mut self.udp_has_changed)
-    }
-
-    /// The first table that lacks room for `rows`. They are added before the old ones go.
-    pub fn shortfall(&self, rows: &ServiceRows) -> Option<Shortfall> {
-        let tables = &self.tables;
-        let sum = |missing: &dyn Fn(&PortRows) -> usize| rows.ports.iter().map(missing).sum();
-        let new_slots = |port: &PortRows| {
-            let missing = |(set, slots): (&Set, &rows::Slots)| {
-                slots.backends.len() - self.slots_held(port.id, *set).min(slots.backends.len())
-            };
-            Set::ALL.iter().zip(&port.sets).map(missing).sum()
-        };
-        let needs = [
-            (
-                Table::Services,
-                tables.services.shortfall(sum(&|port| {
-                    port.frontends()
-                        .filter(|(key, _)| tables.services.get(key).is_none())
-                        .count()
-                })),
-            ),
-            (Table::Backends, tables.backends.shortfall(sum(&new_slots))),
-            (
-                Table::Members,
-                tables.members.shortfall(sum(&|port| {
-                    port.members
-                        .iter()
-                        .filter(|(key, _)| tables.members.get(key).is_none())
-                        .count()
-                })),
-            ),
-            (
-                Table::Loads,
-                tables.loads.shortfall(sum(&|port| {
-                    port.loads
-                        .iter()
-                        .filter(|key| tables.loads.get(key).is_none())
-                        .count()
-                })),
-            ),
-            (
-                Table::Ranges,
-                tables.ranges.shortfall(sum(&|port| {
-                    port.ranges
-                        .iter()
-                        .filter(|key| tables.ranges.get(key).is_none())
-                        .count()
-                })),
-            ),
-            (
-                Table::Names,
-                tables
-                    .names
-                    .shortfall(sum(&|port| tables.names.get(&port.id).is_none().into())),
-            ),
-            (
-                Table::ClusterIps,
-                tables.cluster_ips.shortfall(
-                    rows.cluster_ips
-                        .iter()
-                        .filter(|ip| tables.cluster_ips.get(ip).is_none())
-                        .count(),
-                ),
-            ),
-        ];
-        needs.into_iter().find_map(|(table, needed)| {
-            Some(Shortfall {
-                table,
-                needed: needed?,
-            })
-        })
-    }
-
-    /// One past the last slot of a set.
-    fn slots_held(&self, port: PortId, set: Set) -> usize {
-        self.tables
-            .backends
-            .range(slots_from(port, set, 0))
-            .next_back()
-            .map_or(0, |(key, _)| key.slot as usize + 1)
-    }
-
-    /// Cuts `rows` down to the frontends and slots that the Service already has.
-    /// So one that can't grow still sheds the backends that have gone.
-    pub fn trim(&self, rows: &mut ServiceRows) {
-        rows.ports.retain(|port| self.claims.has_port(port.id));
-        rows.cluster_ips
-            .retain(|ip| self.tables.cluster_ips.get(ip).is_some());
-        for port in &mut rows.ports {
-            port.retain_frontends(|key| self.tables.services.get(key).is_some());
-            for (set, slots) in Set::ALL.iter().zip(&mut port.sets) {
-                slots.backends.truncate(self.slots_held(port.id, *set));
-            }
-        }
     }
 
     /// Writes a Service, which must fit.

@@ -138,7 +138,7 @@ impl PortRows {
         }
     }
 
-    pub fn frontends(&self) -> impl Iterator<Item = (FrontendKey, Frontend)> {
+    pub fn frontends(&self) -> impl Iterator<Item = (FrontendKey, Frontend)> + Clone {
         let [cluster_backends, local_backends, detour_backends] =
             self.sets.each_ref().map(|set| set.backends.len() as u32);
         self.frontends.iter().map(move |(key, frontend)| {

@@ -13,6 +13,7 @@ use proxy_common::filter::MARK_WORDS;
 use proxy_common::service::{Backend, Frontend, FrontendKey, HASH_BUCKETS, MemberKey};
 
 use super::*;
+use crate::kernel::Table;
 use crate::model::{Family, Name};
 use crate::plan::{self, FrontendKind, Policy, PortPlan, Protocol, Scheduler};
 

@@ -1,0 +1,84 @@
+//! Whether a Service fits in the tables, and what is left of one that doesn't.
+
+use proxy_common::service::{PortId, Set};
+
+use super::tables::slots_from;
+use super::{ServiceRows, Writer};
+use crate::kernel::Table;
+
+/// A table is too small for a Service.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Shortfall {
+    pub table: Table,
+    pub needed: usize,
+}
+
+impl Writer {
+    /// The first table that lacks room for `rows`. They are added before the old ones go.
+    pub fn shortfall(&self, rows: &ServiceRows) -> Option<Shortfall> {
+        let (tables, ports) = (&self.tables, || rows.ports.iter());
+        Table::ALL.into_iter().find_map(|table| {
+            let needed = match table {
+                Table::Services => tables
+                    .services
+                    .shortfall_for(ports().flat_map(|port| port.frontends().map(|(key, _)| key))),
+                Table::Backends => tables.backends.shortfall(self.new_slots(rows)),
+                Table::Members => tables
+                    .members
+                    .shortfall_for(ports().flat_map(|port| &port.members).map(|(key, _)| *key)),
+                Table::Loads => tables
+                    .loads
+                    .shortfall_for(ports().flat_map(|port| &port.loads).copied()),
+                Table::ClusterIps => tables
+                    .cluster_ips
+                    .shortfall_for(rows.cluster_ips.iter().copied()),
+                Table::Names => tables.names.shortfall_for(ports().map(|port| port.id)),
+                Table::Ranges => tables
+                    .ranges
+                    .shortfall_for(ports().flat_map(|port| &port.ranges).copied()),
+            };
+            Some(Shortfall {
+                table,
+                needed: needed?,
+            })
+        })
+    }
+
+    fn new_slots(&self, rows: &ServiceRows) -> usize {
+        let mut new = 0;
+        for port in &rows.ports {
+            for (set, slots) in Set::ALL.iter().zip(&port.sets) {
+                if !slots.backends.is_empty() {
+                    new += slots
+                        .backends
+                        .len()
+                        .saturating_sub(self.slots_held(port.id, *set));
+                }
+            }
+        }
+        new
+    }
+
+    /// One past the last slot of a set.
+    fn slots_held(&self, port: PortId, set: Set) -> usize {
+        self.tables
+            .backends
+            .range(slots_from(port, set, 0))
+            .next_back()
+            .map_or(0, |(key, _)| key.slot as usize + 1)
+    }
+
+    /// Cuts `rows` down to the frontends and slots that the Service already has.
+    /// So one that can't grow still sheds the backends that have gone.
+    pub fn trim(&self, rows: &mut ServiceRows) {
+        rows.ports.retain(|port| self.claims.has_port(port.id));
+        rows.cluster_ips
+            .retain(|ip| self.tables.cluster_ips.get(ip).is_some());
+        for port in &mut rows.ports {
+            port.retain_frontends(|key| self.tables.services.get(key).is_some());
+            for (set, slots) in Set::ALL.iter().zip(&mut port.sets) {
+                slots.backends.truncate(self.slots_held(port.id, *set));
+            }
+        }
+    }
+}
