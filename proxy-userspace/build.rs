@@ -1,10 +1,11 @@
 //! Builds the kernel programs, and names the object in `PROXY_EBPF_OBJECT`.
 
-use std::env;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
+use std::{env, fs};
 
 use anyhow::{Context, Result};
+use object::build::elf::{Builder, SectionData};
 use toolchain::{KernelPrograms, SOURCES};
 
 fn main() -> ExitCode {
@@ -28,8 +29,28 @@ fn build() -> Result<()> {
 
     let object = out_dir.join("proxy-ebpf.o");
     KernelPrograms::prepare(workspace, target_dir(&out_dir), announce)?.build(&object)?;
+    remove_dwarf(&object).context("cannot strip the kernel programs")?;
     println!("cargo::rustc-env=PROXY_EBPF_OBJECT={}", object.display());
     Ok(())
+}
+
+/// The kernel reads only the BTF. The DWARF that it was made from is most of the object, and
+/// the agent would parse it at every start.
+fn remove_dwarf(path: &Path) -> Result<()> {
+    let whole = fs::read(path)?;
+    let mut elf = Builder::read(&*whole)?;
+    for section in &mut elf.sections {
+        section.delete |=
+            section.name.starts_with(b".debug") || section.name.starts_with(b".rel.debug");
+    }
+    // LLVM keeps the sections' names with the symbols', and this writer wants them apart.
+    let names = elf.sections.add();
+    names.name = ".shstrtab".into();
+    names.sh_type = object::elf::SHT_STRTAB;
+    names.data = SectionData::SectionString;
+    let mut stripped = Vec::new();
+    elf.write(&mut stripped)?;
+    Ok(fs::write(path, stripped)?)
 }
 
 /// Cargo does not name its target folder, but it leaves this file at the top of it.
