@@ -1,21 +1,22 @@
 //! Interned names. A large cluster repeats the same few node, zone, namespace and port names
 //! hundreds of thousands of times.
 
-use std::borrow::Borrow;
 use std::collections::HashSet;
 use std::fmt::{self, Write};
 use std::hash::{Hash, Hasher};
-use std::sync::{Arc, LazyLock, Mutex, PoisonError};
+use std::sync::{LazyLock, Mutex, PoisonError};
 
-/// A shared string: cloning and comparing for equality never touch the text.
+use arcstr::ArcStr;
+
+/// A shared string, one pointer wide: cloning, hashing and comparing for equality never touch the text.
 #[derive(Clone, Eq, PartialOrd, Ord)]
-pub struct Name(Arc<str>);
+pub struct Name(ArcStr);
 
 pub type NodeName = Name;
 
 #[derive(Default)]
 struct Pool {
-    names: HashSet<Arc<str>>,
+    names: HashSet<ArcStr>,
     /// Unused names are dropped when the pool has doubled, which keeps the cost per name constant.
     purge_at: usize,
 }
@@ -29,10 +30,11 @@ impl Name {
             return Self(known.clone());
         }
         if pool.names.len() >= pool.purge_at {
-            pool.names.retain(|name| Arc::strong_count(name) > 1);
+            pool.names
+                .retain(|name| ArcStr::strong_count(name) != Some(1));
             pool.purge_at = (pool.names.len() * 2).max(256);
         }
-        let name = Arc::<str>::from(text);
+        let name = ArcStr::from(text);
         pool.names.insert(name.clone());
         Self(name)
     }
@@ -44,19 +46,13 @@ impl Name {
 
 impl PartialEq for Name {
     fn eq(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.0, &other.0)
+        ArcStr::ptr_eq(&self.0, &other.0)
     }
 }
 
 impl Hash for Name {
     fn hash<H: Hasher>(&self, state: &mut H) {
-        self.as_str().hash(state);
-    }
-}
-
-impl Borrow<str> for Name {
-    fn borrow(&self) -> &str {
-        self.as_str()
+        self.0.as_ptr().hash(state);
     }
 }
 
@@ -130,12 +126,12 @@ mod tests {
     #[test]
     fn names_in_use_outlive_purges_and_others_do_not() {
         let kept = Name::new("kept");
-        let dropped = Arc::downgrade(&Name::new("dropped").0);
+        Name::new("dropped");
         for i in 0..100_000 {
             Name::new(&format!("passing-{i}"));
         }
         assert_eq!(kept, Name::new("kept"));
-        assert!(dropped.upgrade().is_none());
+        assert!(!POOL.lock().unwrap().names.contains("dropped"));
     }
 
     #[test]

@@ -14,7 +14,7 @@ use tokio::sync::mpsc;
 
 use crate::config::{Config, SourceConfig};
 use crate::metrics::Metrics;
-use crate::model::{Event, Model};
+use crate::model::{Event, Model, Name};
 
 /// A source waits for the agent when this many events are unread, which bounds its memory.
 const QUEUE_LENGTH: usize = 1024;
@@ -42,7 +42,8 @@ impl NodeDirectory {
         match &self.0 {
             Directory::Api(cluster) => api::node_addresses(cluster, name).await,
             Directory::Manifests(nodes) => {
-                Ok(nodes.borrow().get(name).cloned().unwrap_or_default())
+                let name = Name::new(name);
+                Ok(nodes.borrow().get(&name).cloned().unwrap_or_default())
             }
         }
     }

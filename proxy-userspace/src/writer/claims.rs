@@ -3,7 +3,7 @@
 //! The winner depends only on the claims, not on their order, so every node
 //! agrees, and so does a restarted agent.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
 
 use proxy_common::service::{Frontend, FrontendKey, PortId};
 
@@ -15,7 +15,7 @@ pub struct Claims {
     /// By frontend, then in order of precedence.
     ranked: BTreeMap<(FrontendKey, u8, PortId), Frontend>,
     /// It may list claims that are withdrawn, until [`Self::settle`].
-    by_port: HashMap<PortId, Vec<(FrontendKey, u8)>>,
+    by_port: BTreeSet<(PortId, FrontendKey, u8)>,
 }
 
 impl Claims {
@@ -24,13 +24,17 @@ impl Claims {
     }
 
     fn add(&mut self, key: FrontendKey, rank: u8, frontend: Frontend) {
-        self.ranked
-            .insert((key, rank, frontend.service_port), frontend);
-        let listed = self.by_port.entry(frontend.service_port).or_default();
-        if !listed.contains(&(key, rank)) {
-            listed.reserve_exact(1);
-            listed.push((key, rank));
-        }
+        let port = frontend.service_port;
+        self.ranked.insert((key, rank, port), frontend);
+        self.by_port.insert((port, key, rank));
+    }
+
+    fn listed(&self, port: PortId) -> Vec<(FrontendKey, u8)> {
+        self.by_port
+            .range((port, FrontendKey::default(), 0)..)
+            .take_while(|(owner, ..)| *owner == port)
+            .map(|(_, key, rank)| (*key, *rank))
+            .collect()
     }
 
     /// Replaces a port's claims, and returns the frontends that may have changed
@@ -40,24 +44,18 @@ impl Claims {
         port: PortId,
         frontends: impl Iterator<Item = (FrontendKey, Frontend)>,
     ) -> Vec<FrontendKey> {
-        for (key, rank) in self.by_port.get(&port).into_iter().flatten() {
-            self.ranked.remove(&(*key, *rank, port));
+        for (key, rank) in self.listed(port) {
+            self.ranked.remove(&(key, rank, port));
         }
         frontends.for_each(|(key, frontend)| self.add(key, frontend.kind, frontend));
-        self.by_port
-            .get(&port)
-            .into_iter()
-            .flatten()
-            .map(|(key, _)| *key)
-            .collect()
+        self.listed(port).into_iter().map(|(key, _)| key).collect()
     }
 
     /// The kernel has the winner of each frontend that `replace` returned.
     pub fn settle(&mut self, port: PortId) {
-        if let Some(listed) = self.by_port.get_mut(&port) {
-            listed.retain(|(key, rank)| self.ranked.contains_key(&(*key, *rank, port)));
-            if listed.is_empty() {
-                self.by_port.remove(&port);
+        for (key, rank) in self.listed(port) {
+            if !self.ranked.contains_key(&(key, rank, port)) {
+                self.by_port.remove(&(port, key, rank));
             }
         }
     }
@@ -68,10 +66,11 @@ impl Claims {
     }
 
     pub fn has_port(&self, port: PortId) -> bool {
-        self.by_port.contains_key(&port)
+        !self.listed(port).is_empty()
     }
 
+    /// A port comes once for each of its claims.
     pub fn ports(&self) -> impl Iterator<Item = PortId> {
-        self.by_port.keys().copied()
+        self.by_port.iter().map(|(port, ..)| *port)
     }
 }

@@ -2,10 +2,12 @@
 //! measure by which the map is repaired.
 
 use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 use std::io;
 use std::ops::RangeBounds;
 
 use bytemuck::Pod;
+use proxy_common::service::PortName;
 
 use crate::kernel::Map;
 
@@ -40,10 +42,46 @@ impl<K: Pod, V: Pod> Store<K, V> for Map<K, V> {
     }
 }
 
+/// A store's value, as a mirror keeps it.
+pub trait Value: PartialEq {
+    type Stored;
+
+    fn of(stored: Self::Stored) -> Self;
+    fn stored(&self) -> Self::Stored;
+}
+
+impl<T: Pod + PartialEq> Value for T {
+    type Stored = T;
+
+    fn of(stored: T) -> T {
+        stored
+    }
+
+    fn stored(&self) -> T {
+        *self
+    }
+}
+
+/// A [`PortName`] without its padding, which is most of it.
+#[derive(PartialEq)]
+pub struct UnpaddedName(Box<str>);
+
+impl Value for UnpaddedName {
+    type Stored = PortName;
+
+    fn of(stored: PortName) -> Self {
+        Self(stored.as_str().into())
+    }
+
+    fn stored(&self) -> PortName {
+        PortName::new(&self.0)
+    }
+}
+
 /// Each entry changes here only after it has changed in the store, so any call
 /// that fails can be made again.
-pub struct Mirror<K, V> {
-    store: Box<dyn Store<K, V>>,
+pub struct Mirror<K, V: Value> {
+    store: Box<dyn Store<K, V::Stored>>,
     entries: BTreeMap<K, V>,
     /// The kernel programs change the values, so only the keys are checked.
     checks_values: bool,
@@ -52,10 +90,10 @@ pub struct Mirror<K, V> {
     pub(super) has_freed: bool,
 }
 
-impl<K: Copy + Ord, V: Copy + PartialEq> Mirror<K, V> {
-    pub fn adopt(store: impl Store<K, V> + 'static) -> io::Result<Self> {
+impl<K: Copy + Ord, V: Value> Mirror<K, V> {
+    pub fn adopt(store: impl Store<K, V::Stored> + 'static) -> io::Result<Self> {
         let mut entries = Vec::new();
-        store.scan(&mut |key, value| entries.push((key, value)))?;
+        store.scan(&mut |key, value| entries.push((key, V::of(value))))?;
         Ok(Self {
             store: Box::new(store),
             entries: entries.into_iter().collect(),
@@ -74,7 +112,7 @@ impl<K: Copy + Ord, V: Copy + PartialEq> Mirror<K, V> {
     }
 
     /// Goes on with a store that has the same contents.
-    pub fn rebind(&mut self, store: impl Store<K, V> + 'static) {
+    pub fn rebind(&mut self, store: impl Store<K, V::Stored> + 'static) {
         self.store = Box::new(store);
     }
 
@@ -104,15 +142,15 @@ impl<K: Copy + Ord, V: Copy + PartialEq> Mirror<K, V> {
 
     /// Returns whether anything changed.
     pub fn put(&mut self, key: K, value: V) -> io::Result<bool> {
-        let is_current = self
-            .entries
-            .get(&key)
-            .is_some_and(|held| self.agrees(held, &value));
-        if !is_current {
-            self.store.put(&key, &value)?;
-            self.entries.insert(key, value);
+        let entry = self.entries.entry(key);
+        if let Entry::Occupied(held) = &entry
+            && (!self.checks_values || *held.get() == value)
+        {
+            return Ok(false);
         }
-        Ok(!is_current)
+        self.store.put(&key, &value.stored())?;
+        entry.insert_entry(value);
+        Ok(true)
     }
 
     /// Returns whether anything changed.
@@ -146,7 +184,10 @@ impl<K: Copy + Ord, V: Copy + PartialEq> Mirror<K, V> {
     }
 
     /// Makes `wanted` the whole contents.
-    pub fn replace(&mut self, wanted: &BTreeMap<K, V>) -> io::Result<bool> {
+    pub fn replace(&mut self, wanted: &BTreeMap<K, V>) -> io::Result<bool>
+    where
+        V: Copy,
+    {
         let mut has_changed = self.retain(.., |key| wanted.contains_key(key))?;
         for (key, value) in wanted {
             has_changed |= self.put(*key, *value)?;
@@ -154,8 +195,8 @@ impl<K: Copy + Ord, V: Copy + PartialEq> Mirror<K, V> {
         Ok(has_changed)
     }
 
-    fn agrees(&self, one: &V, other: &V) -> bool {
-        !self.checks_values || one == other
+    fn agrees(&self, found: V::Stored, held: &V) -> bool {
+        !self.checks_values || V::of(found) == *held
     }
 
     /// Reads back the next entry, and says whether it is as it was written.
@@ -170,7 +211,7 @@ impl<K: Copy + Ord, V: Copy + PartialEq> Mirror<K, V> {
         Ok(self
             .store
             .get(key)?
-            .is_some_and(|found| self.agrees(&found, value)))
+            .is_some_and(|found| self.agrees(found, value)))
     }
 
     /// Reads back the whole store, undoes what others have done to it, and
@@ -179,7 +220,7 @@ impl<K: Copy + Ord, V: Copy + PartialEq> Mirror<K, V> {
         let (mut intact, mut foreign) = (0, Vec::new());
         self.store
             .scan(&mut |key, found| match self.entries.get(&key) {
-                Some(value) => intact += usize::from(self.agrees(&found, value)),
+                Some(value) => intact += usize::from(self.agrees(found, value)),
                 None => foreign.push(key),
             })?;
         foreign.iter().try_for_each(|key| self.store.remove(key))?;
@@ -189,9 +230,9 @@ impl<K: Copy + Ord, V: Copy + PartialEq> Mirror<K, V> {
                 if !self
                     .store
                     .get(key)?
-                    .is_some_and(|found| self.agrees(&found, value))
+                    .is_some_and(|found| self.agrees(found, value))
                 {
-                    self.store.put(key, value)?;
+                    self.store.put(key, &value.stored())?;
                     repaired += 1;
                 }
             }

@@ -27,6 +27,7 @@ use ipnet::IpNet;
 use proxy_common::filter::Mark;
 use proxy_common::net::{Ip, UDP};
 use proxy_common::service::{BackendKey, ClusterIp, Load, PortId, Set};
+use smallvec::SmallVec;
 
 pub use mirror::{Mirror, Store};
 pub use room::Shortfall;
@@ -34,6 +35,7 @@ pub use rows::{node_id, port_id};
 pub use tables::Tables;
 
 use self::claims::Claims;
+use self::mirror::{UnpaddedName, Value};
 use self::rows::PortRows;
 use self::tables::{frontend_mark, member_mark, members_of, service_range_marks, slots_from};
 use crate::model::ServiceKey;
@@ -61,8 +63,8 @@ impl ServiceRows {
 /// What a Service has, or may have, in the kernel.
 #[derive(Default)]
 struct Holdings {
-    ports: Vec<PortId>,
-    cluster_ips: Vec<Ip>,
+    ports: SmallVec<[PortId; 2]>,
+    cluster_ips: SmallVec<[Ip; 1]>,
 }
 
 pub struct Writer {
@@ -168,7 +170,7 @@ impl Writer {
     fn write_backing(&mut self, port: &PortRows) -> io::Result<()> {
         self.udp_has_changed |= port.is_udp;
         let tables = &mut self.tables;
-        tables.names.put(port.id, port.name)?;
+        tables.names.put(port.id, UnpaddedName::of(port.name))?;
         port.ranges
             .iter()
             .try_for_each(|key| tables.ranges.put(*key, 1).map(drop))?;

@@ -7,10 +7,10 @@ use proxy_common::filter::{MARK_WORDS, Mark};
 use proxy_common::net::{Ip, UDP};
 use proxy_common::service::{
     Backend, BackendKey, ClusterIp, Frontend, FrontendKey, FrontendKind, Load, Member, MemberKey,
-    PortId, PortName, RangeKey, Set,
+    PortId, RangeKey, Set,
 };
 
-use super::mirror::Mirror;
+use super::mirror::{Mirror, UnpaddedName};
 use crate::kernel::Maps;
 
 macro_rules! tables {
@@ -52,7 +52,7 @@ macro_rules! tables {
 // What a frontend leads to comes before the frontends, here as in every write.
 tables! {
     marks: u32 => u64,
-    names: PortId => PortName,
+    names: PortId => UnpaddedName,
     ranges: RangeKey => u8,
     loads: MemberKey => Load,
     members: MemberKey => Member,

@@ -149,7 +149,7 @@ impl Shared {
         self.0.lock().unwrap()
     }
 
-    fn mirror<K: Pod + Ord, V: Pod + PartialEq>(&self, name: &'static str) -> Mirror<K, V> {
+    fn mirror<K: Pod + Ord, V: Value<Stored: Pod>>(&self, name: &'static str) -> Mirror<K, V> {
         Mirror::adopt(Fake(self.clone(), name)).unwrap()
     }
 

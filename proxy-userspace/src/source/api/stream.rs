@@ -270,7 +270,7 @@ impl WatchReader {
         let mut searched = 0;
         loop {
             let buffer = &mut self.body.buffer;
-            if let Some(offset) = buffer[searched..].iter().position(|&byte| byte == b'\n') {
+            if let Some(offset) = memchr::memchr(b'\n', &buffer[searched..]) {
                 let line = buffer.split_to(searched + offset + 1);
                 return self.change(&line).map(Some);
             }
