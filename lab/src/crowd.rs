@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use crate::inspect::cpu_time;
 use crate::{BACKEND_PORT, Cluster, ControlPlane, Endpoint, Family, Ips, Source, Spec};
-use crate::{eventually, tcp};
+use crate::{eventually, store, tcp};
 
 const ENDPOINTS_EACH: u32 = 4;
 /// The pod addresses of nodes that no lab cluster is large enough to have in use.
@@ -69,6 +69,11 @@ impl Cluster {
         let Some(last) = specs.last() else {
             return Ok(());
         };
+        let api = self.control_plane()?;
+        // These are much of a list's bytes, and alike for objects of one shape.
+        let managed_fields = (last.objects().iter())
+            .map(|object| managed_fields(api, object))
+            .collect::<Result<Vec<_>>>()?;
         let etcd: ureq::Agent = ureq::Agent::config_builder().proxy(None).build().into();
         self.fabric().enter(|| {
             // The allocations go first, or the API server would find Services without them.
@@ -77,8 +82,11 @@ impl Cluster {
                 .map(|spec| etcd_write("ipaddresses", spec, allocation(spec)));
             let objects = specs.iter().flat_map(|spec| {
                 let folders = ["services/specs/default", "endpointslices/default"];
-                (folders.into_iter().zip(spec.objects()))
-                    .map(|(folder, object)| etcd_write(folder, spec, object))
+                let objects = spec.objects().into_iter().zip(&managed_fields);
+                (folders.into_iter().zip(objects)).map(|(folder, (mut object, fields))| {
+                    object["metadata"]["managedFields"] = fields.clone();
+                    etcd_write(folder, spec, object)
+                })
             });
             let mut pending = allocations.chain(objects).peekable();
             while pending.peek().is_some() {
@@ -90,9 +98,17 @@ impl Cluster {
             }
             Ok(())
         })?;
-        wait_until_cached(self.control_plane()?, last)?;
-        wait_until_idle(self.control_plane()?)
+        wait_until_cached(api, last)?;
+        wait_until_idle(api)
     }
+}
+
+/// What the API server would add to `object`, were it asked to store it.
+fn managed_fields(api: &ControlPlane, object: &Value) -> Result<Value> {
+    let path = format!("{}?dryRun=All", store::collection(object)?);
+    let (status, mut stored) = api.request("POST", &path, object)?;
+    ensure!(status == 201, "{path} gave {status}: {stored}");
+    Ok(stored["metadata"]["managedFields"].take())
 }
 
 /// The API server's record that a ClusterIP is taken.

@@ -92,7 +92,7 @@ fn plural(object: &Value) -> Result<String> {
     Ok(format!("{}s", text(object, "/kind")?.to_lowercase()))
 }
 
-fn collection(object: &Value) -> Result<String> {
+pub(crate) fn collection(object: &Value) -> Result<String> {
     let group = match text(object, "/apiVersion")? {
         "v1" => "/api/v1".into(),
         version => format!("/apis/{version}"),

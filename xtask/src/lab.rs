@@ -5,22 +5,32 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 
-use crate::host;
 use crate::tools::{self, Tool};
 use crate::workspace::Workspace;
+use crate::{dist, host};
+
+const QUICK: [&str; 3] = ["--quick", "--help", "-h"];
 
 pub fn run(workspace: &Workspace, task: &str, args: &[String], needs: &[&[Tool]]) -> Result<()> {
     host::require_fit(task)?;
-    let (path, ()) = tools::overlap(
-        || tools::provide(needs),
-        || workspace.build_binaries(&["ebpf-proxy", task]),
-    )?;
+    // Figures are of the binary that is shipped, which takes minutes longer to build.
+    let is_shipped = task == "bench" && !args.iter().any(|arg| QUICK.contains(&arg.as_str()));
+    let build = || {
+        if is_shipped {
+            workspace.build_binaries(&[task])?;
+            dist::build_static(workspace)
+        } else {
+            workspace.build_binaries(&["ebpf-proxy", task])?;
+            Ok(workspace.agent())
+        }
+    };
+    let (path, agent) = tools::overlap(|| tools::provide(needs), build)?;
 
     // Replacing this process leaves Ctrl-C, clean-up and the exit status to the lab.
     let error = Command::new(workspace.release_binary(task))
         .args(args.strip_prefix(&["--".to_owned()]).unwrap_or(args))
         .env("PATH", path)
-        .env("EBPF_PROXY_BIN", workspace.agent())
+        .env("EBPF_PROXY_BIN", agent)
         .exec();
     Err(error).with_context(|| format!("cannot run the lab's {task} program"))
 }

@@ -46,7 +46,7 @@ pub fn build(workspace: &Workspace) -> Result<PathBuf> {
     Ok(archive)
 }
 
-fn build_static(workspace: &Workspace) -> Result<PathBuf> {
+pub fn build_static(workspace: &Workspace) -> Result<PathBuf> {
     workspace.kernel_programs()?;
     announce("Building a static ebpf-proxy");
     // Naming the target keeps the flag from macros, which cannot be linked statically.
