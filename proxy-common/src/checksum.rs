@@ -43,6 +43,12 @@ impl Sum {
         ((sum & 0xffff) + (sum >> 16)) as u16
     }
 
+    /// One's complement has two zeros.
+    #[inline(always)]
+    pub const fn is_zero(self) -> bool {
+        matches!(self.folded(), 0 | u16::MAX)
+    }
+
     /// The checksum field for data with this sum.
     #[inline(always)]
     pub const fn checksum(self) -> u16 {

@@ -235,20 +235,18 @@ impl Skb {
         } else {
             0
         };
-        let pseudo_flags = flags | u64::from(BPF_F_PSEUDO_HDR);
-        (helper!(bpf_l4_csum_replace(
-            self,
-            field.offset,
-            0,
-            pseudo_header.folded().into(),
-            pseudo_flags
-        )) && helper!(bpf_l4_csum_replace(
-            self,
-            field.offset,
-            0,
-            covered.folded().into(),
-            flags
-        )))
+        let change = |sum: Sum, flags: u64| {
+            helper!(bpf_l4_csum_replace(
+                self,
+                field.offset,
+                0,
+                sum.folded().into(),
+                flags
+            ))
+        };
+        // Many Services, DNS among them, keep their port.
+        (change(pseudo_header, flags | u64::from(BPF_F_PSEUDO_HDR))
+            && (covered.is_zero() || change(covered, flags)))
         .then_some(())
     }
 
