@@ -24,6 +24,11 @@ const TRAFFIC_TESTS: &str = "traffic";
 const QUICK_CHECK: &str = "routed/socket_lb_all/";
 /// The agent's tests that start API servers, and ask nothing of the kernel.
 const API_TESTS: &str = "control_plane";
+/// Those that change the whole machine.
+const GUEST_TESTS: &str = "guest";
+/// The commands read hooks differently where there is no tcx.
+const COMMAND_TESTS: &str = "commands";
+const WITHOUT_API: &str = "manifests/";
 
 #[derive(Debug, PartialEq)]
 struct Options {
@@ -96,11 +101,17 @@ pub fn run(workspace: &Workspace, args: &[String]) -> Result<()> {
 
     for binary in workspace.build_tests()? {
         let is_agents = binary.package_dir.ends_with("proxy-userspace");
-        if is_agents && binary.name != API_TESTS || binary.name == TRAFFIC_TESTS {
-            // Several agents verifying their programs on one processor would all time out.
-            let command = [binary.path.as_os_str(), "--test-threads=1".as_ref()];
-            job.add(&binary.package_dir, &command);
-        }
+        let selection = match binary.name.as_str() {
+            API_TESTS => continue,
+            GUEST_TESTS => Some("--ignored"),
+            COMMAND_TESTS => Some(WITHOUT_API),
+            name if is_agents || name == TRAFFIC_TESTS => None,
+            _ => continue,
+        };
+        // Several agents verifying their programs on one processor would all time out.
+        let mut command = vec![binary.path.as_os_str(), "--test-threads=1".as_ref()];
+        command.extend(selection.map(OsStr::new));
+        job.add(&binary.package_dir, &command);
     }
     let succeeded = guest.run(&job, &mut tally)?;
     tally.note_outcome(succeeded);
