@@ -18,7 +18,7 @@ use std::net::IpAddr;
 use std::path::Path;
 
 use anyhow::{Result, ensure};
-use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 use self::output::Output;
 use self::selector::Selector;
@@ -117,12 +117,12 @@ impl Command {
             } => trace::run(pin_dir, service.as_ref(), &options, output),
             Self::Check { output } => {
                 require_root()?;
-                let findings = check::run(&nameless_config(flags)?);
+                let findings = check::run(&Config::resolve_nameless(flags)?);
                 output.show(&findings)?;
                 findings.verdict()
             }
             Self::Cleanup => {
-                let config = nameless_config(flags)?;
+                let config = Config::resolve_nameless(flags)?;
                 config.init_logging();
                 agent::cleanup(&config)
             }
@@ -134,14 +134,6 @@ impl Command {
             }
         }
     }
-}
-
-/// For the commands that don't use the node's name, which must not fail on an unusable hostname.
-fn nameless_config(flags: &Flags) -> Result<Config> {
-    let name = Cli::command().try_get_matches_from(["ebpf-proxy", "--hostname-override=unused"])?;
-    let mut flags = flags.clone();
-    flags.kube_proxy.update_from_arg_matches(&name)?;
-    Config::resolve(&flags)
 }
 
 fn require_root() -> Result<()> {
@@ -165,7 +157,12 @@ mod tests {
     fn check_and_cleanup_need_no_node_name() {
         let flags = Cli::parse_from(["ebpf-proxy", "--hostname-override=(none)"]).flags;
         assert!(Config::resolve(&flags).is_err());
-        assert!(nameless_config(&flags).is_ok());
+        assert!(Config::resolve_nameless(&flags).is_ok());
+        let flags = Flags {
+            cleanup: true,
+            ..flags
+        };
+        assert!(Config::resolve(&flags).is_ok());
     }
 
     #[test]

@@ -17,6 +17,15 @@ use crate::logging::{LogFormat, Logging};
 
 impl Config {
     pub fn resolve(flags: &Flags) -> Result<Self> {
+        Self::resolve_with(flags, action(flags) != Action::Cleanup)
+    }
+
+    /// For the commands that don't use the node's name, which must not fail on an unusable hostname.
+    pub fn resolve_nameless(flags: &Flags) -> Result<Self> {
+        Self::resolve_with(flags, false)
+    }
+
+    fn resolve_with(flags: &Flags, needs_name: bool) -> Result<Self> {
         let mut settings = Settings::gather(flags)?;
         let mut notes = std::mem::take(&mut settings.notes);
         let file = flags.config.clone().zip(settings.file_text.take());
@@ -42,7 +51,11 @@ impl Config {
 
         Ok(Self {
             action: action(flags),
-            node_name: node_name(settings)?,
+            node_name: if needs_name {
+                node_name(settings)?
+            } else {
+                String::new()
+            },
             source: source(flags, settings)?,
             bind_address,
             healthz_address: listener(
