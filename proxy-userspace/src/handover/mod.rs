@@ -47,7 +47,7 @@ pub fn to_netfilter(maps: &Maps) -> Result<()> {
     thread::sleep(DRAIN);
 
     let moved = move_connections(maps, &mut conntrack);
-    clear(&maps.flow_index)?;
+    end_flows(maps)?;
     maps.end_lease(Signal::HoldAll)?;
     moved
 }
@@ -108,6 +108,22 @@ fn move_connection(conntrack: &mut Conntrack, flow: &Flow, seconds: u32) -> io::
         }
     }
     conntrack.insert_established(&entry, seconds)
+}
+
+/// A packet can find its flow without the index, so the slots are emptied too.
+fn end_flows(maps: &Maps) -> io::Result<()> {
+    clear(&maps.flow_index)?;
+    let mut taken = Vec::new();
+    maps.flows.scan(|slot, flow| {
+        taken.extend((flow.kind() != FlowKind::Free).then_some((slot, flow.generation)))
+    })?;
+    taken.into_iter().try_for_each(|(slot, generation)| {
+        let free = Flow {
+            generation: generation.wrapping_add(1),
+            ..Flow::default()
+        };
+        maps.flows.put(&slot, &free)
+    })
 }
 
 fn service_flows(maps: &Maps) -> io::Result<Vec<Flow>> {
