@@ -4,6 +4,7 @@
 //! holds the oldest flow, if any. Making room needs no agent and no timer.
 
 use proxy_common::flow::{Flow, FlowKind, Form};
+use proxy_common::net::{TCP, UDP};
 use proxy_common::service::MemberKey;
 use proxy_common::time::{Moment, SECOND};
 
@@ -25,15 +26,15 @@ subprogram!(
     /// Puts `draft` in a slot, and returns the slot locked.
     pub fn admit_flow(draft: &mut Flow, now: Moment) -> Option<u32> {
         let oldest = Cursor::NewFlow.advance(1);
-        let slot = take_slot(oldest, now, SECOND)
-            .or_else(|| first_of(GENTLE_TRIES, || take_slot(sys::random(), now, 10 * SECOND)))
-            .or_else(|| take_slot(oldest, now, 0))
-            .or_else(|| {
-                first_of(OLDEST_TRIES, || {
-                    take_slot(Cursor::NewFlow.advance(1), now, 0)
-                })
-            })
-            .or_else(|| first_of(RANDOM_TRIES, || take_slot(sys::random(), now, 0)))?;
+        // A flood of SYNs makes room among its own, as a UDP flow may be awaiting its answer.
+        let spares_udp = draft.protocol == TCP;
+        let take = |position, least_idle| take_slot(position, now, least_idle, spares_udp);
+        let slot = take(oldest, SECOND)
+            .or_else(|| first_of(GENTLE_TRIES, || take(sys::random(), 10 * SECOND)))
+            .or_else(|| take(oldest, 0))
+            .or_else(|| first_of(OLDEST_TRIES, || take(Cursor::NewFlow.advance(1), 0)))
+            .or_else(|| first_of(GENTLE_TRIES, || take(sys::random(), 0)))
+            .or_else(|| first_of(RANDOM_TRIES, || take_slot(sys::random(), now, 0, false)))?;
         let flow = FLOWS.slot(slot)?;
         (draft.lock, draft.generation) = (flow.lock, flow.generation);
         sys::copy(draft, flow);
@@ -53,12 +54,14 @@ fn first_of(tries: u32, attempt: impl Fn() -> Option<u32>) -> Option<u32> {
 
 subprogram!(
     /// Locks and empties the slot at `position`, unless its flow is live or
-    /// has been idle for less than `least_idle`.
-    fn take_slot(position: u32, now: Moment, least_idle: u32) -> Option<u32> {
+    /// has been idle for less than `least_idle`, or than a second if it is spared.
+    fn take_slot(position: u32, now: Moment, least_idle: u32, spares_udp: bool) -> Option<u32> {
         let slot = position.checked_rem(FLOW_CAPACITY.load())?;
         let flow = FLOWS.slot(slot)?;
         let generation = flow.generation;
         let was_free = flow.kind() == FlowKind::Free;
+        let is_spared = spares_udp && flow.protocol == UDP;
+        let least_idle = least_idle.max(if is_spared { SECOND } else { 0 });
         let gives_way = was_free
             || maps::is_expired(flow, now)
             || (!flow.is_live() && now.since(flow.last_seen) >= least_idle);

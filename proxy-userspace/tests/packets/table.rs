@@ -60,6 +60,21 @@ fn a_flood_displaces_only_flows_that_are_not_live() {
 }
 
 #[test]
+fn a_flood_of_syns_spares_datagrams_that_await_their_answer() {
+    each_family(|node, net| {
+        node.serve(&Service::of(net, 5));
+        let begin = |kind, port| Connection::begin(node, kind, net.outsider(port), net.node_port());
+        let asking = [20_000, 20_001, 20_002].map(|port| begin(Kind::Udp, port));
+        for port in 0..3 * FLOWS {
+            begin(Kind::Tcp, 40_000 + port);
+            // However slow the machine, they are never idle for a second.
+            asking.iter().for_each(|flow| flow.client_sends(node, 0));
+        }
+        assert_all_work(node, &asking);
+    });
+}
+
+#[test]
 fn flows_that_race_and_are_swept_leave_the_table_whole() {
     each_family(|node, net| {
         node.serve(&Service::of(net, 5));
