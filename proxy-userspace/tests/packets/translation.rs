@@ -32,6 +32,17 @@ fn a_pod_reaches_a_cluster_ip_from_its_own_address() {
 }
 
 #[test]
+fn a_backend_may_have_the_services_own_port() {
+    each_case(Kind::ALL, |node, net, kind| {
+        let mut backend = net.backend(1);
+        backend.set_port(net.cluster_ip().port());
+        node.serve(&Service::new(net, [backend]));
+        let connection = Connection::open(node, kind, net.pod(40_000), net.cluster_ip());
+        assert_eq!(connection.seen.ends(), (net.pod(40_000), backend));
+    });
+}
+
+#[test]
 fn an_outsider_is_masqueraded_only_as_it_leaves() {
     each_case(Kind::ALL, |node, net, kind| {
         node.serve(&Service::of(net, 1));
