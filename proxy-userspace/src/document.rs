@@ -75,7 +75,7 @@ pub fn for_each(text: &str, mut each: impl FnMut(Value) -> Result<()>) -> Result
 
     // JSON is nearly a subset of YAML, but its own parser is far faster and takes `{...}{...}`.
     let mut json_error = None;
-    if text.trim_start().starts_with(['{', '[']) {
+    if text.trim_start().starts_with(['{', '[', '/']) {
         let mut skimmed =
             serde_json::Deserializer::from_str(text).into_iter::<serde::de::IgnoredAny>();
         json_error = skimmed.find_map(Result::err);
@@ -83,6 +83,16 @@ pub fn for_each(text: &str, mut each: impl FnMut(Value) -> Result<()>) -> Result
             let mut documents = serde_json::Deserializer::from_str(text).into_iter();
             return documents.try_for_each(|document| each(document?));
         }
+    }
+    // YAML would read such a comment as part of the next key.
+    if let Some(error) = json_error
+        .as_ref()
+        .filter(|error| is_at_comment(text, error))
+    {
+        bail!(
+            "invalid JSON: line {} has a comment: remove it, or begin it with #",
+            error.line()
+        );
     }
 
     let options = serde_saphyr::options! {
@@ -104,6 +114,12 @@ pub fn for_each(text: &str, mut each: impl FnMut(Value) -> Result<()>) -> Result
         }
     }
     Ok(())
+}
+
+fn is_at_comment(text: &str, error: &serde_json::Error) -> bool {
+    let line = text.lines().nth(error.line().saturating_sub(1));
+    line.and_then(|line| line.get(error.column().saturating_sub(1)..))
+        .is_some_and(|rest| rest.starts_with("//") || rest.starts_with("/*"))
 }
 
 #[cfg(test)]
@@ -130,6 +146,7 @@ mod tests {
             "# note\n---\n---\na: 1 # one\n---\n# nothing\n---\nb: x\n...\n".into(),
             "\u{feff}{\n\t\"a\": 1\n}\n{\"b\": \"x\"}".into(),
             "{\"a\": 1}\n---\n{b: x}".into(),
+            "{\"a\": 1 # one\n}\n---\n{b: x}".into(),
             utf16
                 .clone()
                 .flat_map(u16::to_le_bytes)
@@ -149,6 +166,12 @@ mod tests {
         for (bytes, expected) in [
             (b"a: 1\nb: [\n".to_vec(), "line 2"),
             (b"a: 1\na: 2\n".to_vec(), "duplicate"),
+            (b"// note\n{}".to_vec(), "line 1 has a comment"),
+            (
+                b"{\"a\": 1, // one\n\"b\": 2}".to_vec(),
+                "line 1 has a comment",
+            ),
+            (b"{\"a\":\r\n/* one */ 1}".to_vec(), "line 2 has a comment"),
             (b"a: 1\n# caf\xe9\n".to_vec(), "line 2 is not valid UTF-8"),
             (
                 b"{\"a\":\n[1".to_vec(),
