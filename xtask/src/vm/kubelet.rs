@@ -19,7 +19,12 @@ pub fn run(workspace: &Workspace, options: &Options) -> Result<()> {
     let scratch = tempfile::tempdir()?;
     let busybox_image = scratch.path().join("busybox.tar");
     let fetch = || {
-        let path = tools::provide(&[tools::NETWORK, tools::CLUSTER, tools::WORKLOADS])?;
+        let path = tools::provide(&[
+            tools::NETWORK,
+            tools::CLUSTER,
+            tools::WORKLOADS,
+            tools::DEPLOY,
+        ])?;
         Guest::prepare(options)?;
         write_busybox_image(&Kernel::fetch(options.series)?, &busybox_image)?;
         Ok((path, container_runtime()?))

@@ -76,6 +76,19 @@ fn story(rig: &Rig) -> Result<()> {
     step(&format!(
         "{from_pod} requests from the pod and {from_outside} from outside succeeded"
     ));
+
+    step("the chart takes the manifest's place, and fails no connection");
+    under_load(&outsider, || {
+        rig.kubectl("-n kube-system delete --cascade=foreground daemonset/ebpf-proxy")?;
+        rig.kubectl("-n kube-system delete serviceaccount,clusterrole,clusterrolebinding -l app.kubernetes.io/name=ebpf-proxy")?;
+        rig.install_chart()?;
+        rig.kubectl("-n kube-system wait --timeout=300s --for=jsonpath={.status.numberReady}=1 daemonset/ebpf-proxy")
+    })?;
+
+    step("the commands work in the agent's pod");
+    let services =
+        rig.kubectl("-n kube-system exec daemonset/ebpf-proxy -- ebpf-proxy services web")?;
+    ensure!(services.matches("active").count() == 2, "{services}");
     Ok(())
 }
 

@@ -66,6 +66,17 @@ impl Rig {
             .map(drop)
     }
 
+    /// As the manual does it, with a first API server that is down.
+    pub fn install_chart(&self) -> Result<()> {
+        let (down, up) = (GATEWAY.v4, self.cluster.control_plane()?.url());
+        let mut helm = self.administrator("helm")?;
+        helm.args(["install", "ebpf-proxy", "--namespace", "kube-system"])
+            .arg(beside_tests("../../../deploy/chart"))
+            .args(["--set", &format!("apiServers={{https://{down}:1,{up}}}")])
+            .args(["--set", &format!("config.clusterCIDR={POD_CIDR}")]);
+        self.cluster.fabric().run(&mut helm).map(drop)
+    }
+
     /// What helps to explain a failure.
     pub fn report(&self) -> String {
         let guest = self.processes[0].log();
