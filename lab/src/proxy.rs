@@ -95,6 +95,8 @@ impl Launch {
             [
                 format!("--proxy-mode={mode}"),
                 "--iptables-min-sync-period=300ms".into(),
+                // For `has_missed_its_zone`.
+                "--vmodule=config=4".into(),
             ]
         };
         match self.proxy {
@@ -125,6 +127,14 @@ impl Launch {
         let name = flag.split('=').next();
         self.flags.iter().any(|own| own.split('=').next() == name)
     }
+}
+
+/// kube-proxy 1.34 can hear of its Node before its proxier listens. It then ignores zone hints for
+/// as long as it runs.
+pub(crate) fn has_missed_its_zone(log: &str) -> bool {
+    log.rsplit_once("\"Version info\"").is_some_and(|(_, run)| {
+        run.starts_with(" version=\"v1.34.") && !run.contains("OnTopologyChange")
+    })
 }
 
 /// `$EBPF_PROXY_BIN`, or else the workspace's release build. Cargo starts tests in their crate's

@@ -8,14 +8,16 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Condvar, Mutex, PoisonError};
 use std::time::Duration;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 
+use crate::proxy::has_missed_its_zone;
 use crate::service::Published;
 use crate::{BACKEND_PORT, Backend, Cluster, Host, Node, Outcome, Policy, Spec, Targets};
 use crate::{eventually, in_parallel, lock, udp};
 
 /// The port that never changes, on which new pods see that they are served.
 const STEADY_PORT: u16 = 1;
+const MOST_VOID_ROUNDS: u64 = 5;
 
 /// Callers that wait at the same time share their edits.
 #[derive(Default)]
@@ -30,6 +32,13 @@ pub(crate) struct Witness {
 struct Progress {
     served: u64,
     in_a_round: bool,
+}
+
+#[derive(PartialEq)]
+enum Round {
+    Served,
+    /// A proxy had to be started again.
+    Void,
 }
 
 /// Each node has a client and a backend of its own, so it is judged without the others.
@@ -61,12 +70,17 @@ impl Witness {
             let mut progress = lock(&self.progress);
             progress.in_a_round = false;
             self.round_ended.notify_all();
-            outcome?;
-            progress.served = round;
+            if outcome? == Round::Served {
+                progress.served = round;
+            }
+            ensure!(
+                round < wanted + MOST_VOID_ROUNDS,
+                "kube-proxy never learns its zone"
+            );
         }
     }
 
-    fn play(&self, cluster: &Cluster, round: u64) -> Result<()> {
+    fn play(&self, cluster: &Cluster, round: u64) -> Result<Round> {
         let mut stage = lock(&self.stage);
         let stage = match &mut *stage {
             Some(stage) => stage,
@@ -83,7 +97,13 @@ impl Witness {
         }
         let steady = || stage.spec.cluster_ip(STEADY_PORT);
         cluster.site.witness_targets.get_or_init(steady);
-        Ok(())
+
+        let mut outcome = Round::Served;
+        for node in cluster.nodes().iter().filter(|node| needs_restart(node)) {
+            node.restart_proxy()?;
+            outcome = Round::Void;
+        }
+        Ok(outcome)
     }
 }
 
@@ -103,6 +123,11 @@ impl Stage {
             pods,
         })
     }
+}
+
+fn needs_restart(node: &Node) -> bool {
+    !node.launch().proxy.is_ours()
+        && (node.proxy().as_ref()).is_some_and(|proxy| has_missed_its_zone(&proxy.log()))
 }
 
 /// Waits until `client` gets answers from `targets`, unless its node's proxy was stopped.
