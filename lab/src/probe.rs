@@ -208,8 +208,8 @@ impl Host {
         let protocol = Protocol::Tcp;
         let mut socket = self.connect(Target { protocol, address })?.socket;
         socket.set_read_timeout(Some(PATIENCE))?;
-        let request =
-            format!("GET {path} HTTP/1.1\r\nHost: {address}\r\nConnection: close\r\n\r\n");
+        // An answer to HTTP/1.1 may come in chunks, whose markers fall in the middle of lines.
+        let request = format!("GET {path} HTTP/1.0\r\nHost: {address}\r\n\r\n");
         socket.write_all(request.as_bytes())?;
         let mut response = String::new();
         socket.read_to_string(&mut response)?;

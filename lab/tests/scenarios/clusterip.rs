@@ -2,7 +2,7 @@
 
 use std::net::{Ipv4Addr, SocketAddr};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use lab::suite::Scenario;
 use lab::{Cluster, Cni, Config, Family, Kind, Proxy, Source, Targets};
 use lab::{eventually, scenario, sctp, tcp, udp};
@@ -271,5 +271,15 @@ fn the_proxy_answers_on_its_own_ports(c: &Cluster) -> Result<()> {
     }
     let (status, response) = get(10249, "/proxyMode")?;
     ensure!(status == 200, "/proxyMode gave {response}");
+
+    let (_, response) = get(10249, "/metrics")?;
+    let (_, page) = response.split_once("\r\n\r\n").context("no body")?;
+    ensure!(page.contains("\nkubeproxy_"), "/metrics gave {response}");
+    for sample in page.lines().filter(|line| !line.starts_with('#')) {
+        let value = sample
+            .rsplit_once(' ')
+            .map(|(_, value)| value.parse::<f64>());
+        ensure!(matches!(value, Some(Ok(_))), "{sample:?} is no sample");
+    }
     Ok(())
 }
