@@ -2,7 +2,7 @@
 //! waits on the kernel for milliseconds, and a new pod shouldn't wait on a sync.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
@@ -30,7 +30,8 @@ pub struct Report {
     pub failures: BTreeSet<String>,
 }
 
-pub struct Follower(Arc<Mutex<State>>);
+/// The thread owns the state, so that the reports end if it dies, and the agent with them.
+pub struct Follower(Weak<Mutex<State>>);
 
 struct State {
     hooks: Hooks,
@@ -42,7 +43,8 @@ struct State {
 }
 
 impl Follower {
-    /// Attaches to the devices that there are, and then follows them until dropped.
+    /// Attaches to the devices that there are, and then follows them for as long as
+    /// someone receives the reports.
     pub fn start(
         hooks: Hooks,
         maps: &Maps,
@@ -62,7 +64,7 @@ impl Follower {
         state.round(true)?;
 
         let state = Arc::new(Mutex::new(state));
-        let shared = Arc::downgrade(&state);
+        let follower = Self(Arc::downgrade(&state));
         std::thread::Builder::new()
             .name("devices".into())
             .spawn(move || {
@@ -70,22 +72,27 @@ impl Follower {
                 loop {
                     let is_thorough =
                         changes.wait(CHECK_INTERVAL) || last_thorough.elapsed() > THOROUGH_INTERVAL;
-                    let Some(state) = shared.upgrade() else {
+                    let mut state = state.lock().expect("no holder panics");
+                    if state.reports.is_closed() {
                         return;
-                    };
-                    match state.lock().expect("no holder panics").round(is_thorough) {
+                    }
+                    match state.round(is_thorough) {
                         Ok(()) if is_thorough => last_thorough = Instant::now(),
                         Ok(()) => {}
                         Err(error) => tracing::warn!("can't follow the node's devices: {error:#}"),
                     };
                 }
             })?;
-        Ok((Self(state), receiver))
+        Ok((follower, receiver))
     }
 
     /// Swaps `programs` in on every hook.
     pub fn switch(&self, programs: Programs) -> Result<()> {
-        let mut state = self.0.lock().expect("no holder panics");
+        let state = self
+            .0
+            .upgrade()
+            .context("the device follower has stopped")?;
+        let mut state = state.lock().expect("no holder panics");
         state.hooks.set_programs(programs);
         state.round(true)
     }
