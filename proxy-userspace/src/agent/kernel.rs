@@ -201,6 +201,7 @@ impl Kernel {
         }
         if started >= self.next_sweep {
             self.next_sweep = started + SWEEP_INTERVAL;
+            self.writer.pack();
             crate::heap::release_freed_memory();
             let janitor = Janitor::new(&self.datapath);
             tokio::task::spawn_blocking(move || {

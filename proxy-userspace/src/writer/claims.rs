@@ -4,6 +4,7 @@
 //! agrees, and so does a restarted agent.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::mem;
 
 use proxy_common::service::{Frontend, FrontendKey, PortId};
 
@@ -58,6 +59,12 @@ impl Claims {
                 self.by_port.remove(&(port, key, rank));
             }
         }
+    }
+
+    /// Frees the gaps that insertions leave in its trees.
+    pub fn pack(&mut self) {
+        self.ranked = mem::take(&mut self.ranked).into_iter().collect();
+        self.by_port = mem::take(&mut self.by_port).into_iter().collect();
     }
 
     pub fn winner(&self, key: FrontendKey) -> Option<Frontend> {

@@ -3,8 +3,8 @@
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
-use std::io;
 use std::ops::RangeBounds;
+use std::{io, mem};
 
 use bytemuck::Pod;
 use proxy_common::service::PortName;
@@ -87,6 +87,8 @@ pub struct Mirror<K, V: Value> {
     checks_values: bool,
     /// Where [`Self::spot_check`] goes on from.
     checked: Option<K>,
+    /// How many entries there were after the last [`Self::pack`].
+    packed_len: usize,
     pub(super) has_freed: bool,
 }
 
@@ -96,6 +98,7 @@ impl<K: Copy + Ord, V: Value> Mirror<K, V> {
         store.scan(&mut |key, value| entries.push((key, V::of(value))))?;
         Ok(Self {
             store: Box::new(store),
+            packed_len: entries.len(),
             entries: entries.into_iter().collect(),
             checks_values: true,
             checked: None,
@@ -114,6 +117,17 @@ impl<K: Copy + Ord, V: Value> Mirror<K, V> {
     /// Goes on with a store that has the same contents.
     pub fn rebind(&mut self, store: impl Store<K, V::Stored> + 'static) {
         self.store = Box::new(store);
+    }
+
+    /// Frees the gaps that insertions leave in a tree, once its size has changed
+    /// by a quarter. Returns whether it has.
+    pub fn pack(&mut self) -> bool {
+        let is_due = self.entries.len().abs_diff(self.packed_len) > self.packed_len / 4;
+        if is_due {
+            self.packed_len = self.entries.len();
+            self.entries = mem::take(&mut self.entries).into_iter().collect();
+        }
+        is_due
     }
 
     pub fn get(&self, key: &K) -> Option<&V> {

@@ -108,6 +108,13 @@ impl Writer {
         std::mem::take(&mut self.udp_has_changed)
     }
 
+    /// Makes its own records take less memory. It writes nothing.
+    pub fn pack(&mut self) {
+        if self.tables.pack() {
+            self.claims.pack();
+        }
+    }
+
     /// Writes a Service, which must fit.
     pub fn write(&mut self, key: &ServiceKey, rows: &ServiceRows) -> io::Result<()> {
         let mut held = self.holdings.remove(key).unwrap_or_default();

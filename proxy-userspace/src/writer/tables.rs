@@ -41,6 +41,11 @@ macro_rules! tables {
                 false $(| std::mem::take(&mut self.$name.has_freed))+
             }
 
+            /// Packs those that are due, and returns whether any was.
+            pub fn pack(&mut self) -> bool {
+                false $(| self.$name.pack())+
+            }
+
             /// Repairs each map, and returns how many entries that took.
             pub fn audit(&mut self) -> io::Result<Vec<(&'static str, u64)>> {
                 Ok(vec![$((stringify!($name), self.$name.audit()?),)+])

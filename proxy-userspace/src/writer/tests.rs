@@ -307,6 +307,7 @@ proptest! {
             }
             let result = apply(&mut writer, service, plan.as_ref());
             kernel.lock().writes_left = None;
+            prop_assert_eq!(kernel.writes_made_by(|| writer.pack()), 0);
             match mishap {
                 Mishap::Crash { .. } => writer = kernel.start(&cluster),
                 // The next change may come before the retry.
