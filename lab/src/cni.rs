@@ -97,8 +97,12 @@ impl Cni {
             ))?;
         } else {
             let hairpin = if self.bridge_netfilter() { "on" } else { "off" };
+            // A bridge port has no use for a link-local address, and removing one would make the
+            // kernel go through all of conntrack.
             node.ip(&format!(
-                "link add {device} mtu {mtu} master cni0 up {veth}
+                "link add {device} mtu {mtu} master cni0 {veth}
+                 link set {device} addrgenmode none
+                 link set {device} up
                  link set {device} type bridge_slave hairpin {hairpin}"
             ))?;
             pod.ip(&on_link(pod.ips(), addresses::pod(index, 1)))?;
