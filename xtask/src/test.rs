@@ -11,8 +11,9 @@ use crate::{announce, host, tools, vm};
 pub fn run(workspace: &Workspace, args: &[String]) -> Result<()> {
     host::require_fit("test")?;
     let needs = [tools::NETWORK, tools::CLUSTER, tools::DEPLOY, tools::GUEST];
+    let only_prepares = args.iter().any(|arg| arg == "--no-run");
     // A filter asks for some tests quickly, so it boots no guest.
-    let wants_guest = args.is_empty();
+    let wants_guest = args.len() == usize::from(only_prepares);
     let ((path, guest), binaries) = tools::overlap(
         || {
             Ok((
@@ -22,6 +23,9 @@ pub fn run(workspace: &Workspace, args: &[String]) -> Result<()> {
         },
         || workspace.build_tests(),
     )?;
+    if only_prepares {
+        return Ok(());
+    }
 
     announce("Running the tests");
     let mut tally = Tally::default();
