@@ -1,12 +1,15 @@
 //! A node moves from kube-proxy to this proxy, and back, with no reboot.
 
 use std::fs;
+use std::io::Read;
+use std::net::UdpSocket;
 
 use anyhow::{Context, Result, ensure};
 
 use super::arena::{Arena, BOTH_PATHS, RECOVERY, judge, label};
 use super::{Finding, Setup};
-use crate::{Cni, Host, Kind, Launch, Node, PATIENCE, Protocol, Proxy, Source, Spec, within};
+use crate::{Cni, Endpoint, Host, Kind, Launch, Node, PATIENCE, Protocol, Proxy, Service};
+use crate::{Source, Spec, within};
 
 pub fn there_and_back(setup: &Setup) -> Result<Vec<Finding>> {
     let modes = [
@@ -27,6 +30,7 @@ pub fn there_and_back(setup: &Setup) -> Result<Vec<Finding>> {
         .cluster
         .service("web", |s| s.kind(Kind::NodePort).backends(&arena.backends))?;
     let outsider = arena.cluster.outsider("outsider")?;
+    let debtors = arena.each(|_, _| Debtor::start(&arena))?;
     let routing = arena.each(|_, node| routing_of(node))?;
 
     let there = arena.under_load("from", &web.cluster_ip(80), || {
@@ -36,8 +40,12 @@ pub fn there_and_back(setup: &Setup) -> Result<Vec<Finding>> {
         follow(&arena, &canary, 1)
     })?;
     let back = arena.under_load("back to", &web.cluster_ip(80), || {
-        arena.each(|side, node| {
-            keeping_other_ways_in(node, &outsider, &web, || hand_back(node, side.proxy))
+        crate::in_parallel(arena.sides.iter().zip(&debtors), |(side, debtor)| {
+            let node = arena.node(side);
+            keeping_other_ways_in(node, &outsider, &web, || {
+                bring_back(node, side.proxy)?;
+                debtor.answers_after(&side.client, || clean_up(node))
+            })
         })?;
         follow(&arena, &canary, 2)
     })?;
@@ -86,7 +94,7 @@ fn take_over(arena: &Arena, node: &Node, successor: Proxy) -> Result<()> {
     node.flush_rules()
 }
 
-fn hand_back(node: &Node, kube_proxy: Proxy) -> Result<()> {
+fn bring_back(node: &Node, kube_proxy: Proxy) -> Result<()> {
     node.stop_proxy()?;
     node.start_proxy(kube_proxy)?;
     for family in ["IPv4", "IPv6"] {
@@ -100,6 +108,10 @@ fn hand_back(node: &Node, kube_proxy: Proxy) -> Result<()> {
             Ok(())
         })?;
     }
+    Ok(())
+}
+
+fn clean_up(node: &Node) -> Result<()> {
     // It is given no kubeconfig, so it works with the API server out of reach.
     node.run(node.cli()?.arg("cleanup"))?;
     let hooks = node.attachments()?;
@@ -143,6 +155,49 @@ fn keeping_other_ways_in(
             );
             Ok(())
         })
+}
+
+/// A UDP Service whose backend takes its time to reply.
+struct Debtor<'a> {
+    service: Service<'a>,
+    sockets: [UdpSocket; 2],
+}
+
+impl<'a> Debtor<'a> {
+    fn start(arena: &'a Arena) -> Result<Self> {
+        let (host, port) = (&arena.backends[0], arena.cluster.node(0).free_port());
+        let [v4, v6] = host.ips().both();
+        let sockets =
+            host.enter(|| Ok([UdpSocket::bind((v4, port))?, UdpSocket::bind((v6, port))?]))?;
+        let endpoint = Endpoint::at(host, port);
+        let service = (arena.cluster).service("debtor", |s| s.endpoints([endpoint]))?;
+        Ok(Self { service, sockets })
+    }
+
+    /// `client` sends one datagram before `step` and one after, and only then gets both replies.
+    fn answers_after(&self, client: &Host, step: impl FnOnce() -> Result<()>) -> Result<()> {
+        let mut flows = Vec::new();
+        for (target, server) in self.service.cluster_ip(80).udp().iter().zip(&self.sockets) {
+            server.set_read_timeout(Some(PATIENCE))?;
+            let connection = client.connect(*target)?;
+            connection.socket().send(b"?")?;
+            flows.push((connection, server, server.recv_from(&mut [0])?.1));
+        }
+        step()?;
+        for (connection, server, before) in flows {
+            let (mut socket, target) = (connection.socket(), connection.target());
+            socket.set_read_timeout(Some(PATIENCE))?;
+            socket.send(b"?")?;
+            let (_, after) = server.recv_from(&mut [0])?;
+            for source in [before, after] {
+                server.send_to(b"!", source)?;
+                (socket.read_exact(&mut [0]))
+                    .with_context(|| format!("{client} to {target}: a late reply was lost"))?;
+            }
+            ensure!(after == before, "{before} became {after}");
+        }
+        Ok(())
+    }
 }
 
 fn routing_of(node: &Node) -> Result<String> {

@@ -5,7 +5,7 @@ use std::io;
 use std::net::IpAddr;
 
 use netlink_packet_core::{NLA_F_NESTED, NLM_F_CREATE, NLM_F_EXCL};
-use proxy_common::net::{Ip, Tuple};
+use proxy_common::net::{Ip, TCP, Tuple};
 
 use crate::network::netlink::{Netlink, attribute};
 
@@ -73,14 +73,14 @@ impl Conntrack {
         }
     }
 
-    /// Adds a TCP connection that is under way, and that lasts for `seconds` if it stays idle.
+    /// Adds a connection that is under way, and that lasts for `seconds` if it stays idle.
     pub fn insert_established(&mut self, entry: &Entry, seconds: u32) -> io::Result<()> {
         let tcp = [
             plain(CTA_PROTOINFO_TCP_STATE, &[TCP_ESTABLISHED]),
             plain(CTA_PROTOINFO_TCP_FLAGS_ORIGINAL, &[BE_LIBERAL; 2]),
             plain(CTA_PROTOINFO_TCP_FLAGS_REPLY, &[BE_LIBERAL; 2]),
         ];
-        let attributes = [
+        let mut attributes = vec![
             // The kernel applies the two translations to this.
             tuple_attribute(CTA_TUPLE_REPLY, &entry.request.reversed()),
             translation(CTA_NAT_DST, entry.leaves_as.to()),
@@ -88,8 +88,10 @@ impl Conntrack {
             translation(CTA_NAT_SRC, entry.leaves_as.from()),
             plain(CTA_TIMEOUT, &seconds.to_be_bytes()),
             plain(CTA_MARK, &entry.mark.to_be_bytes()),
-            nested(CTA_PROTOINFO, &[nested(CTA_PROTOINFO_TCP, &tcp)]),
         ];
+        if entry.request.protocol == TCP {
+            attributes.push(nested(CTA_PROTOINFO, &[nested(CTA_PROTOINFO_TCP, &tcp)]));
+        }
         let create = message(&entry.request, &attributes);
         self.0
             .request_encoded(NEW, NLM_F_CREATE | NLM_F_EXCL, &create)?;

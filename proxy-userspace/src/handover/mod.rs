@@ -10,7 +10,7 @@ use std::{io, thread};
 
 use anyhow::{Context, Result};
 use bytemuck::Pod;
-use proxy_common::flow::{Flow, FlowKind, Form};
+use proxy_common::flow::{Flow, FlowKind, Form, Timeouts};
 use proxy_common::net::{TCP, UDP};
 use proxy_common::node::Signal;
 use proxy_common::service::PortId;
@@ -26,30 +26,50 @@ const FLOWS_PER_LEASE: usize = 1000;
 
 /// Afterwards the programs translate nothing, so they can be detached in any order.
 pub fn to_netfilter(maps: &Maps) -> Result<()> {
-    let flows = service_flows(maps)?;
     // The first two would have packets refused once the third is empty.
     clear(&maps.cluster_ips)?;
     clear(&maps.ranges)?;
     clear(&maps.services)?;
-    // Each UDP flow ends at its next datagram, which netfilter then takes as a new one.
-    maps.advance_epoch()?;
+    let flows = service_flows(maps)?;
     if flows.is_empty() {
         return Ok(());
     }
 
     let mut conntrack = Conntrack::open().context("can't reach conntrack")?;
-    // Netfilter has seen these untranslated, and would keep them so for as long as they are used.
-    for flow in &flows {
-        if flow.protocol == UDP && flow.kind() == FlowKind::Host {
-            conntrack.take(&flow.request(Form::Dialled))?;
-        }
-    }
+    let datagrams = move_udp_flows(maps, &mut conntrack, flows);
     thread::sleep(DRAIN);
 
-    let moved = move_connections(maps, &mut conntrack);
+    let connections = move_connections(maps, &mut conntrack);
     end_flows(maps)?;
     maps.end_lease(Signal::HoldAll)?;
-    moved
+    connections.and(datagrams)
+}
+
+/// A datagram isn't sent again, so none is held. For a moment both tables have the flow, and a
+/// reply finds its way through either. That can't be had where the programs change the source
+/// behind netfilter's back, so those flows choose a backend again.
+fn move_udp_flows(maps: &Maps, conntrack: &mut Conntrack, mut flows: Vec<Flow>) -> Result<()> {
+    let timeouts = maps.settings.get(&0)?.unwrap_or_default().timeouts;
+    let now = crate::kernel::now();
+    flows.retain(|flow| flow.protocol == UDP);
+    // That moment is shortest for the last, which should be those that go on sending.
+    flows.sort_by_key(Flow::is_live);
+
+    let mut outcome = Ok(());
+    for flow in flows.iter().filter(|flow| {
+        flow.kind() == FlowKind::Forwarded
+            && flow.masquerades == 0
+            && !flow.is_expired(now, &timeouts)
+    }) {
+        outcome = outcome.and(move_flow(conntrack, flow, &timeouts));
+    }
+    // The programs let go of each flow at its next datagram.
+    maps.advance_epoch()?;
+    // Netfilter has seen these untranslated, and would keep them so for as long as they are used.
+    for flow in flows.iter().filter(|flow| flow.kind() == FlowKind::Host) {
+        conntrack.take(&flow.request(Form::Dialled))?;
+    }
+    outcome.context("netfilter refused a UDP flow")
 }
 
 /// Their packets are dropped meanwhile, and TCP sends them again.
@@ -69,7 +89,7 @@ fn move_connections(maps: &Maps, conntrack: &mut Conntrack) -> Result<()> {
     for batch in flows.chunks(FLOWS_PER_LEASE) {
         maps.lease(Signal::HoldAll)?;
         for flow in batch {
-            if let Err(error) = move_connection(conntrack, flow, flow.timeout(&timeouts) / 1000) {
+            if let Err(error) = move_flow(conntrack, flow, &timeouts) {
                 (lost, cause) = (lost + 1, Some(error));
             }
         }
@@ -83,7 +103,8 @@ fn move_connections(maps: &Maps, conntrack: &mut Conntrack) -> Result<()> {
         .with_context(|| format!("netfilter refused {lost} of them"))
 }
 
-fn move_connection(conntrack: &mut Conntrack, flow: &Flow, seconds: u32) -> io::Result<()> {
+fn move_flow(conntrack: &mut Conntrack, flow: &Flow, timeouts: &Timeouts) -> io::Result<()> {
+    let seconds = flow.timeout(timeouts) / 1000;
     let (dialled, inside) = (flow.request(Form::Dialled), flow.request(Form::Inside));
     let is_host = flow.kind() == FlowKind::Host;
     let old = conntrack.take(if is_host { &dialled } else { &inside })?;
