@@ -32,7 +32,7 @@ fn main() {
             a_restored_etcd_and_a_rotated_token,
         ),
         (
-            "a_hung_server_is_noticed_within_a_minute",
+            "waiting::a_hung_server_is_noticed_within_a_minute",
             a_hung_server_is_noticed_within_a_minute,
         ),
     ];

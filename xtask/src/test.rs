@@ -1,12 +1,16 @@
 //! Every test of the workspace, against the release binary.
 
 use std::env;
+use std::ffi::OsStr;
 
 use anyhow::Result;
 
 use crate::tally::Tally;
-use crate::workspace::Workspace;
+use crate::workspace::{TestBinary, Workspace};
 use crate::{announce, host, tools, vm};
+
+/// In the names of tests that mostly wait. A full run saves them for while the guest is running.
+const WAITING: &str = "waiting::";
 
 pub fn run(workspace: &Workspace, args: &[String]) -> Result<()> {
     host::require_fit("test")?;
@@ -28,32 +32,53 @@ pub fn run(workspace: &Workspace, args: &[String]) -> Result<()> {
     }
 
     announce("Running the tests");
-    let mut tally = Tally::default();
-    let status = tally.watch(
-        workspace
-            .cargo_release("test")
-            .arg("--no-fail-fast")
-            .args(args)
-            .env("PATH", &path)
-            .env("EBPF_PROXY_BIN", workspace.agent()),
-    )?;
-    tally.note_outcome(status.success());
+    let cargo_test = |args: &[&str]| {
+        let mut tally = Tally::default();
+        let status = tally.watch(
+            workspace
+                .cargo_release("test")
+                .arg("--no-fail-fast")
+                .args(args)
+                .env("PATH", &path)
+                .env("EBPF_PROXY_BIN", workspace.agent()),
+        )?;
+        tally.note_outcome(status.success());
+        anyhow::Ok(tally)
+    };
+    let Some(fetched) = guest else {
+        return cargo_test(&Vec::from_iter(args.iter().map(String::as_str)))?.finish();
+    };
 
-    match guest {
-        None => {}
+    let mut tally = cargo_test(&["--", "--skip", WAITING])?;
+    let (waited, booted) = tools::overlap(
+        || cargo_test(&["--tests", "--", WAITING]),
+        || Ok(on_oldest_kernel(workspace, &binaries, &path, fetched)),
+    )?;
+    tally += waited;
+    tally += booted;
+    tally.finish()
+}
+
+fn on_oldest_kernel(
+    workspace: &Workspace,
+    binaries: &[TestBinary],
+    path: &OsStr,
+    fetched: Result<()>,
+) -> Tally {
+    let mut tally = Tally::default();
+    match fetched {
         // Only Debian 12 offers the kernel. CI may not do without it.
-        Some(Err(reason)) if env::var_os("CI").is_none() => {
+        Err(reason) if env::var_os("CI").is_none() => {
             announce(&format!("Skipping the oldest kernel: {reason:#}"));
             tally.skipped += 1;
         }
-        Some(fetched) => {
-            let failed_before = tally.failed;
-            let check = |()| vm::check_oldest_kernel(workspace, &binaries, &path, &mut tally);
+        fetched => {
+            let check = |()| vm::check_oldest_kernel(workspace, binaries, path, &mut tally);
             if let Err(error) = fetched.and_then(check) {
                 eprintln!("error: {error:#}");
-                tally.failed = tally.failed.max(failed_before + 1);
+                tally.note_outcome(false);
             }
         }
     }
-    tally.finish()
+    tally
 }

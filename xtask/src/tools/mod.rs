@@ -107,16 +107,16 @@ pub fn provide(needs: &[&[Tool]]) -> Result<OsString> {
     Ok(env::join_paths(dirs)?)
 }
 
-/// Runs `fetch` while `compile` keeps the processors busy.
-pub fn overlap<F: Send, C>(
-    fetch: impl FnOnce() -> Result<F> + Send,
-    compile: impl FnOnce() -> Result<C>,
-) -> Result<(F, C)> {
+/// Runs `wait`, such as a download, while `work` keeps the processors busy.
+pub fn overlap<A: Send, B>(
+    wait: impl FnOnce() -> Result<A> + Send,
+    work: impl FnOnce() -> Result<B>,
+) -> Result<(A, B)> {
     thread::scope(|scope| {
-        let fetching = scope.spawn(fetch);
-        let compiled = compile();
-        let fetched = fetching.join().unwrap_or_else(|e| panic::resume_unwind(e));
-        Ok((fetched?, compiled?))
+        let waiting = scope.spawn(wait);
+        let worked = work();
+        let waited = waiting.join().unwrap_or_else(|e| panic::resume_unwind(e));
+        Ok((waited?, worked?))
     })
 }
 
