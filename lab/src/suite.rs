@@ -3,6 +3,7 @@
 //! The scenarios of one configuration share a cluster and run side by side, each with pods and
 //! Services of its own.
 
+use std::env;
 use std::process::ExitCode;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Condvar, Mutex, PoisonError, RwLock};
@@ -17,6 +18,9 @@ const SIDE_BY_SIDE: usize = 16;
 
 /// A second cluster uses the time that the first spends waiting. More would only starve both.
 const CLUSTERS_AT_ONCE: usize = 2;
+
+/// Scenarios whose names start with its value are reported as ignored.
+const SKIP_VARIABLE: &str = "EBPF_PROXY_LAB_SKIP";
 
 /// A story told on a cluster. [`scenario!`](crate::scenario) makes one from a function.
 #[derive(Clone)]
@@ -121,9 +125,12 @@ impl Stage {
             Source::Manifests => "manifests/",
         };
         let name = format!("{source}{}/{}/{}", cni.name(), proxy.name(), scenario.name);
+        let is_skipped = env::var(SKIP_VARIABLE)
+            .is_ok_and(|start| !start.is_empty() && name.starts_with(&start));
         let stage = self.clone();
         Trial::ignorable_test(name, move || {
             let outcome = match scenario.ours_only {
+                _ if is_skipped => Ok(Completion::ignored_with(SKIP_VARIABLE)),
                 Some(reason) if !proxy.is_ours() => Ok(Completion::ignored_with(reason)),
                 _ => stage.play(&scenario).map(|()| Completion::Completed),
             };
