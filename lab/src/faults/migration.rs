@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 use super::arena::{Arena, BOTH_PATHS, RECOVERY, judge, label};
 use super::{Finding, Setup};
 use crate::{Cni, Endpoint, Host, Kind, Launch, Node, PATIENCE, Protocol, Proxy, Service};
-use crate::{Source, Spec, within};
+use crate::{Source, Spec, Target, within};
 
 pub fn there_and_back(setup: &Setup) -> Result<Vec<Finding>> {
     let modes = [
@@ -39,6 +39,16 @@ pub fn there_and_back(setup: &Setup) -> Result<Vec<Finding>> {
         })?;
         follow(&arena, &canary, 1)
     })?;
+    // These stay idle while their backend leaves.
+    let idle = arena.each(|side, _| {
+        let open = |target: &Target| {
+            let mut connection = side.client.connect(*target)?;
+            connection.reaches(&arena.backends[1]).map(|()| connection)
+        };
+        let targets = canary.cluster_ip(80).udp();
+        targets.iter().map(open).collect::<Result<Vec<_>>>()
+    })?;
+    follow(&arena, &canary, 0)?;
     let back = arena.under_load("back to", &web.cluster_ip(80), || {
         crate::in_parallel(arena.sides.iter().zip(&debtors), |(side, debtor)| {
             let node = arena.node(side);
@@ -47,6 +57,10 @@ pub fn there_and_back(setup: &Setup) -> Result<Vec<Finding>> {
                 debtor.answers_after(&side.client, || clean_up(node))
             })
         })?;
+        // Before any change, at which kube-proxy would remove stale conntrack entries.
+        for mut connection in idle.into_iter().flatten() {
+            connection.reaches(&arena.backends[0])?;
+        }
         follow(&arena, &canary, 2)
     })?;
     let left = arena.each(|_, node| routing_of(node))?;

@@ -13,7 +13,7 @@ use bytemuck::Pod;
 use proxy_common::flow::{Flow, FlowKind, Form, Timeouts};
 use proxy_common::net::{TCP, UDP};
 use proxy_common::node::Signal;
-use proxy_common::service::PortId;
+use proxy_common::service::{MemberKey, PortId};
 
 use self::conntrack::{Conntrack, Entry};
 use crate::kernel::{Map, Maps};
@@ -61,7 +61,11 @@ fn move_udp_flows(maps: &Maps, conntrack: &mut Conntrack, mut flows: Vec<Flow>) 
             && flow.masquerades == 0
             && !flow.is_expired(now, &timeouts)
     }) {
-        outcome = outcome.and(move_flow(conntrack, flow, &timeouts));
+        // An idle flow has yet to notice that its backend has left.
+        let backend = MemberKey::new(flow.service_port, (flow.backend, flow.backend_port));
+        if (maps.members.get(&backend)?).is_some_and(|member| member.serving != 0) {
+            outcome = outcome.and(move_flow(conntrack, flow, &timeouts));
+        }
     }
     // The programs let go of each flow at its next datagram.
     maps.advance_epoch()?;
