@@ -35,11 +35,12 @@ pub fn to_netfilter(maps: &Maps) -> Result<()> {
         return Ok(());
     }
 
+    let timeouts = maps.settings.get(&0)?.unwrap_or_default().timeouts;
     let mut conntrack = Conntrack::open().context("can't reach conntrack")?;
-    let datagrams = move_udp_flows(maps, &mut conntrack, flows);
+    let datagrams = move_udp_flows(maps, &mut conntrack, &timeouts, flows);
     thread::sleep(DRAIN);
 
-    let connections = move_connections(maps, &mut conntrack);
+    let connections = move_connections(maps, &mut conntrack, &timeouts);
     end_flows(maps)?;
     maps.end_lease(Signal::HoldAll)?;
     connections.and(datagrams)
@@ -48,8 +49,12 @@ pub fn to_netfilter(maps: &Maps) -> Result<()> {
 /// A datagram isn't sent again, so none is held. For a moment both tables have the flow, and a
 /// reply finds its way through either. That can't be had where the programs change the source
 /// behind netfilter's back, so those flows choose a backend again.
-fn move_udp_flows(maps: &Maps, conntrack: &mut Conntrack, mut flows: Vec<Flow>) -> Result<()> {
-    let timeouts = maps.settings.get(&0)?.unwrap_or_default().timeouts;
+fn move_udp_flows(
+    maps: &Maps,
+    conntrack: &mut Conntrack,
+    timeouts: &Timeouts,
+    mut flows: Vec<Flow>,
+) -> Result<()> {
     let now = crate::kernel::now();
     flows.retain(|flow| flow.protocol == UDP);
     // That moment is shortest for the last, which should be those that go on sending.
@@ -59,12 +64,12 @@ fn move_udp_flows(maps: &Maps, conntrack: &mut Conntrack, mut flows: Vec<Flow>) 
     for flow in flows.iter().filter(|flow| {
         flow.kind() == FlowKind::Forwarded
             && flow.masquerades == 0
-            && !flow.is_expired(now, &timeouts)
+            && !flow.is_expired(now, timeouts)
     }) {
         // An idle flow has yet to notice that its backend has left.
         let backend = MemberKey::new(flow.service_port, (flow.backend, flow.backend_port));
         if (maps.members.get(&backend)?).is_some_and(|member| member.serving != 0) {
-            outcome = outcome.and(move_flow(conntrack, flow, &timeouts));
+            outcome = outcome.and(move_flow(conntrack, flow, timeouts));
         }
     }
     // The programs let go of each flow at its next datagram.
@@ -77,8 +82,7 @@ fn move_udp_flows(maps: &Maps, conntrack: &mut Conntrack, mut flows: Vec<Flow>) 
 }
 
 /// Their packets are dropped meanwhile, and TCP sends them again.
-fn move_connections(maps: &Maps, conntrack: &mut Conntrack) -> Result<()> {
-    let timeouts = maps.settings.get(&0)?.unwrap_or_default().timeouts;
+fn move_connections(maps: &Maps, conntrack: &mut Conntrack, timeouts: &Timeouts) -> Result<()> {
     maps.lease(Signal::HoldAll)?;
     let mut flows = service_flows(maps)?;
     let now = crate::kernel::now();
@@ -86,14 +90,14 @@ fn move_connections(maps: &Maps, conntrack: &mut Conntrack) -> Result<()> {
         flow.protocol == TCP
             && flow.is_answered()
             && !flow.is_closed()
-            && !flow.is_expired(now, &timeouts)
+            && !flow.is_expired(now, timeouts)
     });
 
     let (mut lost, mut cause) = (0, None);
     for batch in flows.chunks(FLOWS_PER_LEASE) {
         maps.lease(Signal::HoldAll)?;
         for flow in batch {
-            if let Err(error) = move_flow(conntrack, flow, &timeouts) {
+            if let Err(error) = move_flow(conntrack, flow, timeouts) {
                 (lost, cause) = (lost + 1, Some(error));
             }
         }
