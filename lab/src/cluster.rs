@@ -10,7 +10,7 @@ use serde_json::Value;
 use crate::addresses::{self, GATEWAY, MAX_NODES, Sequence};
 use crate::process::tail;
 use crate::store::Store;
-use crate::witness::Witness;
+use crate::sync_marker::Witness;
 use crate::{Cni, ControlPlane, Host, Ips, Launch, Node, Proxy, SocketLb, Targets};
 use crate::{cgroup, cni, in_parallel, seal};
 

@@ -171,7 +171,7 @@ impl Node {
     fn served(&self, pod: Host) -> Result<Host> {
         pod.wait_for_link(self.ips())?;
         if let Some(targets) = self.site.witness_targets.get() {
-            witness::wait_until_served(self, &pod, targets)
+            sync_marker::wait_until_served(self, &pod, targets)
                 .context("the proxy does not serve a new pod")?;
         }
         Ok(pod)

@@ -11,7 +11,10 @@ use crate::{Node, program};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Proxy {
+    /// Ours, with the tc path on.
     Ours(SocketLb),
+    /// Ours, with the conntrack path alone.
+    Conntrack,
     /// The real kube-proxy in nftables mode.
     Nftables,
     /// The real kube-proxy in iptables mode.
@@ -41,6 +44,7 @@ impl Proxy {
     pub fn name(self) -> String {
         match self {
             Self::Ours(mode) => format!("socket_lb_{}", mode.name()),
+            Self::Conntrack => "conntrack_only".into(),
             Self::Nftables => "kube_proxy_nftables".into(),
             Self::Iptables => "kube_proxy_iptables".into(),
             Self::None => "no_proxy".into(),
@@ -48,7 +52,7 @@ impl Proxy {
     }
 
     pub fn is_ours(self) -> bool {
-        matches!(self, Self::Ours(_))
+        matches!(self, Self::Ours(_) | Self::Conntrack)
     }
 
     /// This proxy with extra flags, each written as `--name` or `--name=value`.
@@ -103,11 +107,12 @@ impl Launch {
             Proxy::None => return Ok(None),
             Proxy::Nftables => defaults.extend(kube_proxy_flags("nftables")),
             Proxy::Iptables => defaults.extend(kube_proxy_flags("iptables")),
-            Proxy::Ours(mode) => {
-                defaults.push(format!("--socket-lb={}", mode.name()));
-                confining.push(format!("--cgroup-root={}", node.cgroup_root().display()));
-                confining.push(format!("--pin-dir={}", node.pin_dir().display()));
-            }
+            Proxy::Ours(mode) => defaults.push(format!("--socket-lb={}", mode.name())),
+            Proxy::Conntrack => defaults.extend(["--socket-lb=off".into(), "--tc-lb=off".into()]),
+        }
+        if self.proxy.is_ours() {
+            confining.push(format!("--cgroup-root={}", node.cgroup_root().display()));
+            confining.push(format!("--pin-dir={}", node.pin_dir().display()));
         }
         if let Some(flag) = confining.iter().find(|flag| self.sets(flag)) {
             anyhow::bail!("the lab always passes {flag}, which keeps the proxy off the machine");

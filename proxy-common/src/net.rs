@@ -8,6 +8,7 @@ pub const ICMP: u8 = 1;
 pub const TCP: u8 = 6;
 pub const UDP: u8 = 17;
 pub const ICMPV6: u8 = 58;
+pub const SCTP: u8 = 132;
 
 /// An IPv6 address, or an IPv4 address as `::ffff:a.b.c.d`.
 #[repr(C, align(8))]

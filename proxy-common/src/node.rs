@@ -70,7 +70,7 @@ coded! {
         Epoch = 0 as "epoch",
         /// The [`Moment`] until which detours hold. The agent keeps renewing
         /// it, so an ejection ends by itself if the agent dies.
-        DetourLease = 1 as "detour lease",
+        FailoverLease = 1 as "detour lease",
         /// The [`Moment`] until which the packet path drops the SYNs that would
         /// open a flow, so that none is caught between two flow tables.
         HoldNew = 2 as "hold new",

@@ -1,7 +1,7 @@
 //! What the kernel programs tell the agent and the operator.
 
 use crate::net::Tuple;
-use crate::service::{Backend, PortId};
+use crate::service::{Backend, ServicePortId};
 use crate::time::{Moment, SECOND};
 
 coded! {
@@ -72,7 +72,7 @@ stored! { 80,
     pub struct Decision {
         /// As dialled. The source is unknown, and zero, at `connect()`.
         pub tuple: Tuple,
-        pub service_port: PortId,
+        pub service_port: ServicePortId,
         /// Zero unless one was chosen.
         pub backend: Backend,
         /// An [`Outcome`].

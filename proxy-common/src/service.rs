@@ -6,12 +6,12 @@ use crate::time::Moment;
 stored! { 8,
     /// One port of one Service in one family. It is a digest of those names,
     /// so every agent arrives at the same one with nothing to remember.
-    pub struct PortId {
+    pub struct ServicePortId {
         pub id: u64,
     }
 }
 
-impl PortId {
+impl ServicePortId {
     /// Belongs to no Service.
     pub const NONE: Self = Self { id: 0 };
 }
@@ -79,7 +79,7 @@ coded! {
         Cluster = 0 as "cluster",
         Local = 1 as "local",
         /// Stands in for `Cluster` while nodes are ejected.
-        Detour = 2 as "detour",
+        Failover = 2 as "detour",
     }
 }
 
@@ -145,10 +145,10 @@ stored! { 40,
         pub tag: u32,
         /// Zero without session affinity.
         pub affinity_seconds: u32,
-        pub service_port: PortId,
+        pub service_port: ServicePortId,
         pub cluster_backends: u32,
         pub local_backends: u32,
-        pub detour_backends: u32,
+        pub failover_backends: u32,
         /// The port of a backend on this node, or zero. A pod that listens on
         /// it may be about to reach itself.
         pub hairpin_port: u16,
@@ -162,7 +162,9 @@ stored! { 40,
         pub restricted: u8,
         /// A [`Scheduler`].
         pub scheduler: u8,
-        pub _pad: [u8; 5],
+        /// The Service is annotated to take the conntrack path, after the node's own NAT rules.
+        pub conntrack_only: u8,
+        pub _pad: [u8; 4],
     }
 }
 
@@ -179,9 +181,9 @@ impl Frontend {
 
     /// The set that takes the connections meant for `set`.
     #[inline(always)]
-    pub fn set_in_force(&self, set: Set, detours_hold: impl FnOnce() -> bool) -> Set {
-        if set == Set::Cluster && self.detour_backends != 0 && detours_hold() {
-            Set::Detour
+    pub fn set_in_force(&self, set: Set, failover_holds: impl FnOnce() -> bool) -> Set {
+        if set == Set::Cluster && self.failover_backends != 0 && failover_holds() {
+            Set::Failover
         } else {
             set
         }
@@ -193,7 +195,7 @@ impl Frontend {
         match set {
             Set::Cluster => self.cluster_backends,
             Set::Local => self.local_backends,
-            Set::Detour => self.detour_backends,
+            Set::Failover => self.failover_backends,
         }
     }
 }
@@ -201,7 +203,7 @@ impl Frontend {
 stored! { 16,
     /// Key of `backends`. A set's slots are numbered from zero, with no gaps.
     pub struct BackendKey {
-        pub service_port: PortId,
+        pub service_port: ServicePortId,
         /// A [`Set`].
         pub set: u32,
         pub slot: u32,
@@ -210,7 +212,7 @@ stored! { 16,
 
 impl BackendKey {
     #[inline(always)]
-    pub const fn new(service_port: PortId, set: Set, slot: u32) -> Self {
+    pub const fn new(service_port: ServicePortId, set: Set, slot: u32) -> Self {
         Self {
             service_port,
             set: set as u32,
@@ -222,7 +224,7 @@ impl BackendKey {
 stored! { 24,
     /// Value of `backends`.
     pub struct Backend {
-        /// Part of the key's [`PortId`], for the same reason as [`Frontend::tag`].
+        /// Part of the key's [`ServicePortId`], for the same reason as [`Frontend::tag`].
         pub tag: u16,
         pub port: u16,
         pub node: NodeId,
@@ -232,7 +234,7 @@ stored! { 24,
 
 impl Backend {
     #[inline(always)]
-    pub const fn tag_of(service_port: PortId) -> u16 {
+    pub const fn tag_of(service_port: ServicePortId) -> u16 {
         service_port.id as u16
     }
 
@@ -245,7 +247,7 @@ impl Backend {
 stored! { 32,
     /// Key of `members` and `loads`: a backend of a port, by its address.
     pub struct MemberKey {
-        pub service_port: PortId,
+        pub service_port: ServicePortId,
         pub address: Ip,
         pub port: u16,
         pub _pad: [u8; 6],
@@ -254,7 +256,7 @@ stored! { 32,
 
 impl MemberKey {
     #[inline(always)]
-    pub fn new(service_port: PortId, (address, port): (Ip, u16)) -> Self {
+    pub fn new(service_port: ServicePortId, (address, port): (Ip, u16)) -> Self {
         Self {
             service_port,
             address,
@@ -265,7 +267,7 @@ impl MemberKey {
 
     /// The entry of `loads` that counts a port's round-robin turns.
     #[inline(always)]
-    pub fn turns(service_port: PortId) -> Self {
+    pub fn turns(service_port: ServicePortId) -> Self {
         Self::new(service_port, (Ip::default(), 0))
     }
 }
@@ -293,7 +295,7 @@ stored! { 4,
 stored! { 24,
     /// Key of `affinity`.
     pub struct AffinityKey {
-        pub service_port: PortId,
+        pub service_port: ServicePortId,
         pub client: Ip,
     }
 }
@@ -322,7 +324,7 @@ impl Affinity {
 
 stored! { 28,
     /// Key of the `ranges` prefix trie: a port's allowed sources or, under
-    /// [`PortId::NONE`], the cluster's Service ranges.
+    /// [`ServicePortId::NONE`], the cluster's Service ranges.
     pub struct RangeKey {
         /// Counts the 64 bits of `service_port` too.
         pub prefix_len: u32,
@@ -334,7 +336,7 @@ stored! { 28,
 impl RangeKey {
     /// `prefix_len` is of the stored, 128-bit form of `network`.
     #[inline(always)]
-    pub fn new(service_port: PortId, network: Ip, prefix_len: u32) -> Self {
+    pub fn new(service_port: ServicePortId, network: Ip, prefix_len: u32) -> Self {
         Self {
             prefix_len: 64 + prefix_len,
             service_port: bytemuck::cast(service_port),
@@ -342,7 +344,7 @@ impl RangeKey {
         }
     }
 
-    pub fn owner(&self) -> PortId {
+    pub fn owner(&self) -> ServicePortId {
         bytemuck::cast(self.service_port)
     }
 }

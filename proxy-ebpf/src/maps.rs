@@ -12,7 +12,7 @@ use proxy_common::node::{
 use proxy_common::report::{Decision, OUTCOME_SLOTS, TraceLease};
 use proxy_common::service::{
     self, Affinity, AffinityKey, Backend, BackendKey, ClusterIp, DialledSlot, Frontend,
-    FrontendKey, Load, Member, MemberKey, NodeId, PortId, PortName,
+    FrontendKey, Load, Member, MemberKey, NodeId, PortName, ServicePortId,
 };
 use proxy_common::time::Moment;
 
@@ -40,7 +40,7 @@ pub static LOADS: Table<MemberKey, Load> = Table::new();
 #[btf_map(name = "cluster_ips")]
 pub static CLUSTER_IPS: Table<Ip, ClusterIp> = Table::new();
 #[btf_map(name = "names")]
-static NAMES: Table<PortId, PortName> = Table::new();
+static NAMES: Table<ServicePortId, PortName> = Table::new();
 #[btf_map(name = "ranges")]
 pub static RANGES: LpmTrie<RangeAddress, u8, SET_AT_LOAD> = LpmTrie::new();
 #[btf_map(name = "marks")]

@@ -6,7 +6,7 @@ use proxy_common::node::Signal;
 use proxy_common::report::{Decision, Outcome};
 use proxy_common::service::{
     Affinity, AffinityKey, Backend, BackendKey, COMPARED_BACKENDS, Frontend, FrontendKey,
-    FrontendKind, MemberKey, PortId, Scheduler, Set, hash_bucket, hash_score,
+    FrontendKind, MemberKey, Scheduler, ServicePortId, Set, hash_bucket, hash_score,
 };
 use proxy_common::time::{Moment, SECOND};
 
@@ -101,7 +101,7 @@ subprogram!(
         }
         match CLUSTER_IPS.entry(destination) {
             Some(cluster_ip) => (cluster_ip.foreign == 0).then_some(Outcome::UndefinedPort),
-            None => in_ranges(&RANGES, PortId::NONE, *destination)
+            None => in_ranges(&RANGES, ServicePortId::NONE, *destination)
                 .then_some(Outcome::UnallocatedAddress),
         }
     }
@@ -124,7 +124,7 @@ impl Choice {
     pub fn choose(&mut self, set: Set, now: Moment) -> Result<(), Outcome> {
         let set = self
             .frontend
-            .set_in_force(set, || maps::is_leased(Signal::DetourLease, now));
+            .set_in_force(set, || maps::is_leased(Signal::FailoverLease, now));
         self.decision.set = set as u8;
         self.decision.service_port = self.frontend.service_port;
         if self.frontend.slots(set) == 0 {

@@ -1,23 +1,21 @@
 //! A Kubernetes service proxy on eBPF.
 //!
-//! Everything flows one way: source, model, plan, writer, kernel.
+//! Everything flows one way: source, model, plan, datapath.
 
+mod admin;
 pub mod agent;
 pub mod cli;
 pub mod config;
+pub mod datapath;
 mod document;
-mod ejection;
-mod handover;
 mod heap;
-pub mod hooks;
 pub mod http;
-pub mod kernel;
 pub mod logging;
 pub mod metrics;
 pub mod model;
 pub mod network;
+mod outlier;
 pub mod plan;
 pub mod source;
 #[cfg(test)]
 mod testing;
-pub mod writer;

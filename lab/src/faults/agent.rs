@@ -6,27 +6,28 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 
-use super::arena::{Arena, RECOVERY, judge, service_entries};
 use super::load::Traffic;
+use super::testbed::{RECOVERY, Testbed, check_sides, service_entries};
 use super::{Finding, Setup};
 use crate::{Node, Process, Source, within};
 
 const KILLS: u32 = 50;
 
 pub fn restarts(setup: &Setup) -> Result<Vec<Finding>> {
-    let arena = Arena::with_peers(setup, Source::Manifests)?;
-    arena.launch(&[], &[])?;
-    let mut web = arena.web()?;
+    let testbed = Testbed::with_peers(setup, Source::Manifests)?;
+    testbed.launch(&[], &[])?;
+    let mut web = testbed.web()?;
     let state = |node: &Node| anyhow::Ok((hook_counts(node)?, service_entries(node)?));
-    let before = arena.each(|side, node| side.proxy.is_ours().then(|| state(node)).transpose())?;
+    let before =
+        testbed.each(|side, node| side.proxy.is_ours().then(|| state(node)).transpose())?;
 
-    arena.unnoticed("50 kills during churn", &web.cluster_ip(80), || {
-        arena.churning(&mut web, Duration::from_millis(100), || {
-            kill_repeatedly(&arena)
+    testbed.unnoticed("50 kills during churn", &web.cluster_ip(80), || {
+        testbed.churning(&mut web, Duration::from_millis(100), || {
+            kill_repeatedly(&testbed)
         })?;
         let check = |(side, before)| {
             let Some(before) = before else { return Ok(()) };
-            let after = state(arena.node(side))?;
+            let after = state(testbed.node(side))?;
             ensure!(
                 after.0.values().all(|count| *count == 1),
                 "programs are stacked: {after:?}"
@@ -37,19 +38,19 @@ pub fn restarts(setup: &Setup) -> Result<Vec<Finding>> {
             );
             Ok(())
         };
-        Ok(arena.sides.iter().zip(before).map(check).collect())
+        Ok(testbed.sides.iter().zip(before).map(check).collect())
     })
 }
 
 /// Every fifth life gets as far as serving. The others end at points spread over a start, closer
 /// together towards its end, where programs are swapped and maps are written.
-fn kill_repeatedly(arena: &Arena) -> Result<()> {
+fn kill_repeatedly(testbed: &Testbed) -> Result<()> {
     let mut start_time = Duration::ZERO;
     for kill in 0..KILLS {
         let start = Instant::now();
-        arena.each(|_, node| node.running_proxy().and_then(|_| node.restart_proxy()))?;
+        testbed.each(|_, node| node.running_proxy().and_then(|_| node.restart_proxy()))?;
         if kill % 5 == 0 {
-            arena.wait_until_ready()?;
+            testbed.wait_until_ready()?;
             start_time = start.elapsed();
             thread::sleep(Duration::from_millis(150));
         } else {
@@ -57,7 +58,7 @@ fn kill_repeatedly(arena: &Arena) -> Result<()> {
             thread::sleep(start_time.mul_f64(1.05 * (1.0 - spread * spread)));
         }
     }
-    arena.wait_until_ready()
+    testbed.wait_until_ready()
 }
 
 fn hook_counts(node: &Node) -> Result<BTreeMap<String, usize>> {
@@ -70,38 +71,38 @@ fn hook_counts(node: &Node) -> Result<BTreeMap<String, usize>> {
 }
 
 pub fn upgrades(setup: &Setup) -> Result<Vec<Finding>> {
-    let arena = Arena::ours_alone(setup)?;
-    arena.launch(&["--max-flows=16384", "--max-backends=1000"], &[])?;
-    let web = arena.web()?;
+    let testbed = Testbed::ours_alone(setup)?;
+    testbed.launch(&["--max-flows=16384", "--max-backends=1000"], &[])?;
+    let web = testbed.web()?;
     let targets = web.cluster_ip(80);
 
     let resize = |flags: &[&str], map, size| {
-        arena.each(|_, node| Ok(upgrade(node, flags).and_then(|()| check_size(node, map, size))))
+        testbed.each(|_, node| Ok(upgrade(node, flags).and_then(|()| check_size(node, map, size))))
     };
-    let mut findings = arena.unnoticed("other code and larger Service maps", &targets, || {
+    let mut findings = testbed.unnoticed("other code and larger Service maps", &targets, || {
         resize(
             &["--max-flows=16384", "--max-backends=2000", "--datapath-log"],
             "backends",
             2000,
         )
     })?;
-    let moved = arena.under_load("a larger flow table", &targets, || {
+    let moved = testbed.under_load("a larger flow table", &targets, || {
         resize(
             &["--max-flows=32768", "--max-backends=2000"],
             "flows",
             32768,
         )
     })?;
-    findings.extend(judge(moved, |finding, outcome| {
+    findings.extend(check_sides(moved, |finding, outcome| {
         // What begins while the flows are moved has to send its first packet again.
         finding.forbid(|failure| matches!(failure.traffic, Traffic::OpenTcp | Traffic::OpenUdp));
         finding.require(outcome);
     }));
-    findings.extend(arena.unnoticed("a second agent", &targets, || {
-        arena.each(|_, node| Ok(start_second_agent(&arena, node)))
+    findings.extend(testbed.unnoticed("a second agent", &targets, || {
+        testbed.each(|_, node| Ok(start_second_agent(&testbed, node)))
     })?);
-    findings.extend(arena.unnoticed("an upgrade that fails", &targets, || {
-        arena.each(|_, node| Ok(fail_to_upgrade(node)))
+    findings.extend(testbed.unnoticed("an upgrade that fails", &targets, || {
+        testbed.each(|_, node| Ok(fail_to_upgrade(node)))
     })?);
     Ok(findings)
 }
@@ -130,10 +131,10 @@ fn check_size(node: &Node, map: &str, size: u32) -> Result<()> {
     Ok(())
 }
 
-fn start_second_agent(arena: &Arena, node: &Node) -> Result<()> {
+fn start_second_agent(testbed: &Testbed, node: &Node) -> Result<()> {
     let before = node.attachments()?;
     let mut command = node.launch().command(node)?.context("no agent to start")?;
-    let second = node.spawn(&mut command, &arena.cluster.scratch_dir()?.join("log"))?;
+    let second = node.spawn(&mut command, &testbed.cluster.scratch_dir()?.join("log"))?;
     gives_up(second, &node.pin_dir().display().to_string())?;
     ensure!(
         node.attachments()? == before,

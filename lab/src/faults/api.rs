@@ -7,8 +7,8 @@ use std::{fs, thread};
 use anyhow::{Context, Result};
 use serde_json::Value;
 
-use super::arena::{Arena, RECOVERY, Times, judge};
-use super::front::Front;
+use super::relay::Relay;
+use super::testbed::{RECOVERY, Testbed, Times, check_sides};
 use super::{Finding, Setup};
 use crate::{Backend, Process, Source, Spec, program};
 
@@ -19,22 +19,22 @@ const DEAD_SERVER: &str = "https://192.168.0.9:6443";
 
 /// A loaded Service that never changes, and another that shows whether a proxy is up to date.
 struct Stage<'a> {
-    arena: &'a Arena,
+    testbed: &'a Testbed,
     web: Spec,
     canary: Spec,
     moves: Cell<usize>,
 }
 
 impl<'a> Stage<'a> {
-    fn new(arena: &'a Arena) -> Result<Self> {
+    fn new(testbed: &'a Testbed) -> Result<Self> {
         let endpoints =
-            (arena.backends.iter()).map(|backend| backend.endpoint().in_slice(backend.name()));
-        let canary = arena
+            (testbed.backends.iter()).map(|backend| backend.endpoint().in_slice(backend.name()));
+        let canary = testbed
             .cluster
-            .service_nowait("canary", |s| s.backends([&arena.backends[0]]))?;
-        let web = arena.cluster.service("web", |s| s.endpoints(endpoints))?;
+            .service_nowait("canary", |s| s.backends([&testbed.backends[0]]))?;
+        let web = testbed.cluster.service("web", |s| s.endpoints(endpoints))?;
         Ok(Self {
-            arena,
+            testbed,
             web: web.keep(),
             canary: canary.keep(),
             moves: Cell::new(0),
@@ -43,8 +43,8 @@ impl<'a> Stage<'a> {
 
     fn move_canary(&self) -> Result<&'a Backend> {
         self.moves.set(self.moves.get() + 1);
-        let backend = &self.arena.backends[self.moves.get() % self.arena.backends.len()];
-        self.arena.point(&self.canary, backend)?;
+        let backend = &self.testbed.backends[self.moves.get() % self.testbed.backends.len()];
+        self.testbed.point(&self.canary, backend)?;
         Ok(backend)
     }
 
@@ -56,7 +56,7 @@ impl<'a> Stage<'a> {
         deleted: Option<&Spec>,
     ) -> Result<Times> {
         let canary = &self.canary;
-        self.arena.time(limit, |side, _| {
+        self.testbed.time(limit, |side, _| {
             side.gets_answers(canary, Some(backend))?;
             deleted.map_or(Ok(()), |deleted| side.has_lost(deleted))
         })
@@ -73,16 +73,16 @@ impl<'a> Stage<'a> {
         story: impl FnOnce() -> Result<Times>,
     ) -> Result<Vec<Finding>> {
         let results = self
-            .arena
+            .testbed
             .under_load(name, &self.web.cluster_ip(80), story)?;
-        Ok(judge(results, |finding, took| {
+        Ok(check_sides(results, |finding, took| {
             finding.require_no_failure();
             finding.deadline("up to date", took, seconds);
         }))
     }
 
     fn doomed(&self) -> Result<Spec> {
-        Ok(self.arena.web()?.keep())
+        Ok(self.testbed.web()?.keep())
     }
 
     fn delete(&self, spec: &Spec) -> Result<()> {
@@ -90,25 +90,25 @@ impl<'a> Stage<'a> {
         spec.objects()
             .iter()
             .rev()
-            .try_for_each(|object| self.arena.cluster.delete(object))
+            .try_for_each(|object| self.testbed.cluster.delete(object))
     }
 
     /// The watches miss a deletion and a change, and can't be resumed from where they were.
-    fn miss_changes(&self, front: &Front, doomed: &Spec) -> Result<&'a Backend> {
-        front.mute_watches();
+    fn miss_changes(&self, relay: &Relay, doomed: &Spec) -> Result<&'a Backend> {
+        relay.mute_watches();
         self.delete(doomed)?;
-        self.arena.cluster.service_nowait("newest", |s| s)?.keep();
+        self.testbed.cluster.service_nowait("newest", |s| s)?.keep();
         let backend = self.move_canary()?;
-        front.compact()?;
+        relay.compact()?;
         Ok(backend)
     }
 }
 
 pub fn server_faults(setup: &Setup) -> Result<Vec<Finding>> {
-    let arena = Arena::with_peers(setup, Source::Kubernetes)?;
-    let api = arena.cluster.control_plane()?;
-    arena.launch(&[&format!("--master={DEAD_SERVER},{}", api.url())], &[])?;
-    let stage = Stage::new(&arena)?;
+    let testbed = Testbed::with_peers(setup, Source::Kubernetes)?;
+    let api = testbed.cluster.control_plane()?;
+    testbed.launch(&[&format!("--master={DEAD_SERVER},{}", api.url())], &[])?;
+    let stage = Stage::new(&testbed)?;
     let with_etcd =
         |act: fn(&mut Process) -> Result<()>| act(api.etcd().as_mut().context("no etcd")?);
 
@@ -141,9 +141,9 @@ pub fn server_faults(setup: &Setup) -> Result<Vec<Finding>> {
     })?);
     // Last, because kube-proxy may never get over it.
     findings.extend(stage.case("etcd is restored to an older state", 5, || {
-        let snapshot = arena.cluster.scratch_dir()?.join("etcd");
+        let snapshot = testbed.cluster.scratch_dir()?.join("etcd");
         with_etcd(Process::pause)?;
-        arena.cluster.fabric().run(
+        testbed.cluster.fabric().run(
             program("cp")?
                 .arg("-a")
                 .args([api.etcd_dir(), snapshot.clone()]),
@@ -152,7 +152,7 @@ pub fn server_faults(setup: &Setup) -> Result<Vec<Finding>> {
         // The proxies get far ahead of any version that the restored server will soon reach.
         let forgotten = stage.doomed()?;
         (0..40).try_for_each(|_| stage.move_canary().map(drop))?;
-        arena.cluster.settle()?;
+        testbed.cluster.settle()?;
         (*api.api_server(), *api.etcd()) = (None, None);
         fs::remove_dir_all(api.etcd_dir())?;
         fs::rename(snapshot, api.etcd_dir())?;
@@ -163,77 +163,80 @@ pub fn server_faults(setup: &Setup) -> Result<Vec<Finding>> {
     Ok(findings)
 }
 
-fn behind_front(
+fn behind_relay(
     setup: &Setup,
-    story: impl FnOnce(&Stage, &Front) -> Result<Vec<Finding>>,
+    story: impl FnOnce(&Stage, &Relay) -> Result<Vec<Finding>>,
 ) -> Result<Vec<Finding>> {
-    let arena = Arena::with_peers(setup, Source::Kubernetes)?;
-    let (front, master) = (Front::new(&arena.cluster)?, Front::flag());
-    front.serve(|| {
-        arena.launch(
+    let testbed = Testbed::with_peers(setup, Source::Kubernetes)?;
+    let (relay, master) = (Relay::new(&testbed.cluster)?, Relay::flag());
+    relay.serve(|| {
+        testbed.launch(
             &[&master],
             &[&master, "--kube-api-content-type=application/json"],
         )?;
-        story(&Stage::new(&arena)?, &front)
+        story(&Stage::new(&testbed)?, &relay)
     })
 }
 
 pub fn hung_watch(setup: &Setup) -> Result<Vec<Finding>> {
-    behind_front(setup, |stage, front| {
+    behind_relay(setup, |stage, relay| {
         let doomed = stage.doomed()?;
         stage.case("the watches hang", 60, || {
-            let backend = stage.miss_changes(front, &doomed)?;
+            let backend = stage.miss_changes(relay, &doomed)?;
             stage.time_to_follow(Duration::from_secs(75), backend, Some(&doomed))
         })
     })
 }
 
 pub fn bad_answers(setup: &Setup) -> Result<Vec<Finding>> {
-    behind_front(setup, |stage, front| {
+    behind_relay(setup, |stage, relay| {
         let mut findings = stage.case("429 Too Many Requests", 5, || {
-            front.throttle(true);
-            front.cut_watches();
+            relay.throttle(true);
+            relay.cut_watches();
             thread::sleep(OUTAGE);
-            front.throttle(false);
-            front.check_misbehaved()?;
+            relay.throttle(false);
+            relay.check_misbehaved()?;
             stage.time_a_change()
         })?;
         let doomed = stage.doomed()?;
         findings.extend(stage.case("410 Gone", 5, || {
-            let backend = stage.miss_changes(front, &doomed)?;
-            front.cut_watches();
+            let backend = stage.miss_changes(relay, &doomed)?;
+            relay.cut_watches();
             let times = stage.time_to_follow(RECOVERY, backend, Some(&doomed))?;
-            front.check_misbehaved().map(|()| times)
+            relay.check_misbehaved().map(|()| times)
         })?);
-        findings.extend(restart_on_half_a_list(stage, front)?);
+        findings.extend(restart_on_half_a_list(stage, relay)?);
         Ok(findings)
     })
 }
 
-fn restart_on_half_a_list(stage: &Stage, front: &Front) -> Result<Vec<Finding>> {
-    let (arena, doomed) = (stage.arena, stage.doomed()?);
-    let results = arena.under_load(
+fn restart_on_half_a_list(stage: &Stage, relay: &Relay) -> Result<Vec<Finding>> {
+    let (testbed, doomed) = (stage.testbed, stage.doomed()?);
+    let results = testbed.under_load(
         "a restart, and half a list for 30 s",
         &stage.web.cluster_ip(80),
         || {
-            arena
+            testbed
                 .cluster
                 .nodes()
                 .iter()
                 .for_each(|node| node.kill_proxy());
             stage.delete(&doomed)?;
-            front.hold_slices(true);
-            arena.each(|_, node| node.restart_proxy())?;
+            relay.hold_slices(true);
+            testbed.each(|_, node| node.restart_proxy())?;
             thread::sleep(HALF_LIST);
-            front.check_misbehaved()?;
-            let kept = arena
-                .each(|side, _| Ok(side.client.reaches(doomed.cluster_ip(80), &arena.backends)))?;
-            front.hold_slices(false);
+            relay.check_misbehaved()?;
+            let kept = testbed.each(|side, _| {
+                Ok(side
+                    .client
+                    .reaches(doomed.cluster_ip(80), &testbed.backends))
+            })?;
+            relay.hold_slices(false);
             let times = stage.time_to_follow(RECOVERY, stage.move_canary()?, Some(&doomed))?;
             Ok(kept.into_iter().zip(times).collect())
         },
     )?;
-    Ok(judge(results, |finding, (kept, took)| {
+    Ok(check_sides(results, |finding, (kept, took)| {
         finding.require_no_failure();
         finding.require(
             kept.map(drop)

@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
-use super::arena::{Arena, RECOVERY, judge};
+use super::testbed::{RECOVERY, Testbed, check_sides};
 use super::{Finding, Setup};
 use crate::{Node, Source, program, within};
 
@@ -15,44 +15,44 @@ const REPAIRS: &str = "ebpf_proxy_repairs_total";
 
 /// Nothing changes in the cluster meanwhile: a change would make kube-proxy write its rules again.
 pub fn flush(setup: &Setup) -> Result<Vec<Finding>> {
-    let arena = Arena::with_peers(setup, Source::Manifests)?;
-    arena.launch(&[], &[])?;
-    let web = arena.web()?;
-    let results = arena.under_load(
+    let testbed = Testbed::with_peers(setup, Source::Manifests)?;
+    testbed.launch(&[], &[])?;
+    let web = testbed.web()?;
+    let results = testbed.under_load(
         "nft flush ruleset, iptables -F",
         &web.cluster_ip(80),
         || {
-            arena.each(|_, node| {
+            testbed.each(|_, node| {
                 node.flush_rules()?;
                 ["filter", "nat", "mangle"]
                     .map(|table| node.run(program("iptables")?.args(["-t", table, "-F"])))
                     .into_iter()
                     .collect::<Result<Vec<_>>>()
             })?;
-            arena.time(RECOVERY, |side, _| side.gets_answers(&web, None))
+            testbed.time(RECOVERY, |side, _| side.gets_answers(&web, None))
         },
     )?;
-    Ok(judge(results, |finding, took| {
+    Ok(check_sides(results, |finding, took| {
         finding.require_no_failure();
         finding.deadline("serving", took, 1);
     }))
 }
 
-type Damage = fn(&Arena, &Node) -> Result<()>;
+type Damage = fn(&Testbed, &Node) -> Result<()>;
 
 pub fn tampering(setup: &Setup) -> Result<Vec<Finding>> {
-    let arena = Arena::ours_alone(setup)?;
-    arena.launch(&[], &[])?;
-    let web = arena.web()?;
+    let testbed = Testbed::ours_alone(setup)?;
+    testbed.launch(&[], &[])?;
+    let web = testbed.web()?;
     let cases: [(&str, Damage); 4] = [
-        ("the services map emptied", |arena, node| {
-            edit_entries(arena, node, "services", delete)
+        ("the services map emptied", |testbed, node| {
+            edit_entries(testbed, node, "services", delete)
         }),
-        ("every backend overwritten", |arena, node| {
-            edit_entries(arena, node, "backends", zero)
+        ("every backend overwritten", |testbed, node| {
+            edit_entries(testbed, node, "backends", zero)
         }),
-        ("every link detached", |arena, node| {
-            detach_links(arena, node)
+        ("every link detached", |testbed, node| {
+            detach_links(testbed, node)
         }),
         ("the services pin removed", |_, node| {
             Ok(fs::remove_file(node.pin("services"))?)
@@ -60,7 +60,7 @@ pub fn tampering(setup: &Setup) -> Result<Vec<Finding>> {
     ];
     let mut findings = Vec::new();
     for (case, damage) in cases {
-        let before = arena.each(|_, node| {
+        let before = testbed.each(|_, node| {
             Ok((
                 node.name().to_owned(),
                 Kernel::of(node)?,
@@ -73,10 +73,10 @@ pub fn tampering(setup: &Setup) -> Result<Vec<Finding>> {
                 .find(|(name, ..)| name == node.name())
                 .context("no such node")
         };
-        let results = arena.under_load(case, &web.cluster_ip(80), || {
-            arena.each(|_, node| damage(&arena, node))?;
-            let served = arena.time(RECOVERY, |side, _| side.gets_answers(&web, None))?;
-            let repaired = arena.each(|_, node| {
+        let results = testbed.under_load(case, &web.cluster_ip(80), || {
+            testbed.each(|_, node| damage(&testbed, node))?;
+            let served = testbed.time(RECOVERY, |side, _| side.gets_answers(&web, None))?;
+            let repaired = testbed.each(|_, node| {
                 let (_, kernel, repairs) = before(node)?;
                 Ok(within(RECOVERY, || {
                     let now = Kernel::of(node)?;
@@ -90,7 +90,7 @@ pub fn tampering(setup: &Setup) -> Result<Vec<Finding>> {
             })?;
             Ok(served.into_iter().zip(repaired).collect())
         })?;
-        findings.extend(judge(results, |finding, (took, repaired)| {
+        findings.extend(check_sides(results, |finding, (took, repaired)| {
             finding.deadline(
                 "serving",
                 took.map(|took| took.max(finding.tally.outage().unwrap_or(Duration::ZERO))),
@@ -151,14 +151,14 @@ fn zero(pin: &str, entry: &Value) -> String {
 }
 
 fn edit_entries(
-    arena: &Arena,
+    testbed: &Testbed,
     node: &Node,
     map: &str,
     edit: fn(&str, &Value) -> String,
 ) -> Result<()> {
     let entries = node.map_entries(map)?;
     run_batch(
-        arena,
+        testbed,
         node,
         entries
             .iter()
@@ -167,16 +167,16 @@ fn edit_entries(
     )
 }
 
-fn detach_links(arena: &Arena, node: &Node) -> Result<()> {
+fn detach_links(testbed: &Testbed, node: &Node) -> Result<()> {
     let links = files_under(&node.pin_dir().join("links"))?;
     let detach = |link: &PathBuf| format!("link detach pinned {}\n", link.display());
-    run_batch(arena, node, links.iter().map(detach).collect())
+    run_batch(testbed, node, links.iter().map(detach).collect())
 }
 
 /// One run of bpftool does all the damage, before the agent can undo any.
-fn run_batch(arena: &Arena, node: &Node, commands: String) -> Result<()> {
+fn run_batch(testbed: &Testbed, node: &Node, commands: String) -> Result<()> {
     ensure!(!commands.is_empty(), "there is nothing to damage");
-    let file = arena.cluster.scratch_dir()?.join("batch");
+    let file = testbed.cluster.scratch_dir()?.join("batch");
     fs::write(&file, commands)?;
     node.run(program("bpftool")?.args(["batch", "file"]).arg(file))
         .map(drop)

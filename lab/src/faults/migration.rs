@@ -6,7 +6,7 @@ use std::net::UdpSocket;
 
 use anyhow::{Context, Result, ensure};
 
-use super::arena::{Arena, BOTH_PATHS, RECOVERY, judge, label};
+use super::testbed::{BOTH_PATHS, RECOVERY, Testbed, check_sides, label};
 use super::{Finding, Setup};
 use crate::{Cni, Endpoint, Host, Kind, Launch, Node, PATIENCE, Protocol, Proxy, Service};
 use crate::{Source, Spec, Target, within};
@@ -20,38 +20,41 @@ pub fn there_and_back(setup: &Setup) -> Result<Vec<Finding>> {
     ];
     // This CNI has NAT rules of its own. With the node's last such rule, the kernel would stop
     // translating the connections that kube-proxy's rules began.
-    let arena = Arena::build(setup, &modes, Source::Kubernetes, Cni::Vxlan)?;
+    let testbed = Testbed::build(setup, &modes, Source::Kubernetes, Cni::Vxlan)?;
     let successors = || BOTH_PATHS.into_iter().cycle();
-    arena.launch(&[], &[])?;
-    let canary = arena
+    testbed.launch(&[], &[])?;
+    let canary = testbed
         .cluster
-        .service_nowait("canary", |s| s.backends([&arena.backends[0]]))?;
-    let web = arena
-        .cluster
-        .service("web", |s| s.kind(Kind::NodePort).backends(&arena.backends))?;
-    let outsider = arena.cluster.outsider("outsider")?;
-    let debtors = arena.each(|_, _| Debtor::start(&arena))?;
-    let routing = arena.each(|_, node| routing_of(node))?;
+        .service_nowait("canary", |s| s.backends([&testbed.backends[0]]))?;
+    let web = testbed.cluster.service("web", |s| {
+        s.kind(Kind::NodePort).backends(&testbed.backends)
+    })?;
+    let outsider = testbed.cluster.outsider("outsider")?;
+    let debtors = testbed.each(|_, _| Debtor::start(&testbed))?;
+    let routing = testbed.each(|_, node| routing_of(node))?;
 
-    let there = arena.under_load("from", &web.cluster_ip(80), || {
-        crate::in_parallel(arena.sides.iter().zip(successors()), |(side, successor)| {
-            take_over(&arena, arena.node(side), successor)
-        })?;
-        follow(&arena, &canary, 1)
+    let there = testbed.under_load("from", &web.cluster_ip(80), || {
+        crate::in_parallel(
+            testbed.sides.iter().zip(successors()),
+            |(side, successor)| take_over(&testbed, testbed.node(side), successor),
+        )?;
+        follow(&testbed, &canary, 1)
     })?;
     // These stay idle while their backend leaves.
-    let idle = arena.each(|side, _| {
+    let idle = testbed.each(|side, _| {
         let open = |target: &Target| {
             let mut connection = side.client.connect(*target)?;
-            connection.reaches(&arena.backends[1]).map(|()| connection)
+            connection
+                .reaches(&testbed.backends[1])
+                .map(|()| connection)
         };
         let targets = canary.cluster_ip(80).udp();
         targets.iter().map(open).collect::<Result<Vec<_>>>()
     })?;
-    follow(&arena, &canary, 0)?;
-    let back = arena.under_load("back to", &web.cluster_ip(80), || {
-        crate::in_parallel(arena.sides.iter().zip(&debtors), |(side, debtor)| {
-            let node = arena.node(side);
+    follow(&testbed, &canary, 0)?;
+    let back = testbed.under_load("back to", &web.cluster_ip(80), || {
+        crate::in_parallel(testbed.sides.iter().zip(&debtors), |(side, debtor)| {
+            let node = testbed.node(side);
             keeping_other_ways_in(node, &outsider, &web, || {
                 bring_back(node, side.proxy)?;
                 debtor.answers_after(&side.client, || clean_up(node))
@@ -59,18 +62,18 @@ pub fn there_and_back(setup: &Setup) -> Result<Vec<Finding>> {
         })?;
         // Before any change, at which kube-proxy would remove stale conntrack entries.
         for mut connection in idle.into_iter().flatten() {
-            connection.reaches(&arena.backends[0])?;
+            connection.reaches(&testbed.backends[0])?;
         }
-        follow(&arena, &canary, 2)
+        follow(&testbed, &canary, 2)
     })?;
-    let left = arena.each(|_, node| routing_of(node))?;
+    let left = testbed.each(|_, node| routing_of(node))?;
     ensure!(
         left == routing,
         "routing was {routing:?}, and is now {left:?}"
     );
 
     let mut successors = successors();
-    Ok(judge(
+    Ok(check_sides(
         there.into_iter().chain(back).collect(),
         |finding, took| {
             finding.case = format!("{} {}", finding.case, finding.proxy);
@@ -82,18 +85,18 @@ pub fn there_and_back(setup: &Setup) -> Result<Vec<Finding>> {
     ))
 }
 
-fn follow(arena: &Arena, canary: &Spec, backend: usize) -> Result<super::arena::Times> {
-    let backend = &arena.backends[backend];
-    arena.point(canary, backend)?;
-    arena.time(RECOVERY, |side, _| side.gets_answers(canary, Some(backend)))
+fn follow(testbed: &Testbed, canary: &Spec, backend: usize) -> Result<super::testbed::Times> {
+    let backend = &testbed.backends[backend];
+    testbed.point(canary, backend)?;
+    testbed.time(RECOVERY, |side, _| side.gets_answers(canary, Some(backend)))
 }
 
 /// The agent starts beside kube-proxy, which holds the health and metrics ports until it stops.
-fn take_over(arena: &Arena, node: &Node, successor: Proxy) -> Result<()> {
+fn take_over(testbed: &Testbed, node: &Node, successor: Proxy) -> Result<()> {
     let mut command = Launch::from(successor)
         .command(node)?
         .context("no agent to start")?;
-    let mut agent = node.spawn(&mut command, &arena.cluster.scratch_dir()?.join("log"))?;
+    let mut agent = node.spawn(&mut command, &testbed.cluster.scratch_dir()?.join("log"))?;
     within(RECOVERY, || {
         agent.check_running()?;
         let is_serving =
@@ -178,13 +181,13 @@ struct Debtor<'a> {
 }
 
 impl<'a> Debtor<'a> {
-    fn start(arena: &'a Arena) -> Result<Self> {
-        let (host, port) = (&arena.backends[0], arena.cluster.node(0).free_port());
+    fn start(testbed: &'a Testbed) -> Result<Self> {
+        let (host, port) = (&testbed.backends[0], testbed.cluster.node(0).free_port());
         let [v4, v6] = host.ips().both();
         let sockets =
             host.enter(|| Ok([UdpSocket::bind((v4, port))?, UdpSocket::bind((v6, port))?]))?;
         let endpoint = Endpoint::at(host, port);
-        let service = (arena.cluster).service("debtor", |s| s.endpoints([endpoint]))?;
+        let service = (testbed.cluster).service("debtor", |s| s.endpoints([endpoint]))?;
         Ok(Self { service, sockets })
     }
 

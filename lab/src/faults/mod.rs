@@ -3,15 +3,15 @@
 
 mod agent;
 mod api;
-mod arena;
 mod damage;
 mod finding;
-mod front;
 mod load;
 mod migration;
 mod nodes;
 mod pressure;
+mod relay;
 mod soak;
+mod testbed;
 
 use std::time::Duration;
 

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use socket2::{Domain, Socket, Type};
 
-use super::arena::{Arena, RECOVERY, judge};
+use super::testbed::{RECOVERY, Testbed, check_sides};
 use super::{Finding, Setup, Traffic};
 use crate::{Endpoint, Host, Node, Source, Spec};
 
@@ -21,38 +21,38 @@ const SILENT_FOR: Duration = Duration::from_secs(5);
 const ALARM_FOR: Duration = Duration::from_secs(3);
 
 pub fn dead_node(setup: &Setup) -> Result<Vec<Finding>> {
-    let arena = Arena::with_peers(setup, Source::Manifests)?;
-    arena.launch(&[], &[])?;
+    let testbed = Testbed::with_peers(setup, Source::Manifests)?;
+    testbed.launch(&[], &[])?;
     silence(
-        &arena,
+        &testbed,
         "one node of three is silent for 5 s",
-        &arena.web()?.keep(),
+        &testbed.web()?.keep(),
         1,
     )
 }
 
 pub fn dead_zone(setup: &Setup) -> Result<Vec<Finding>> {
-    let arena = Arena::with_peers(setup, Source::Manifests)?;
-    arena.launch(&[], &[])?;
-    let placed = arena.backends.iter().zip(arena.cluster.nodes());
+    let testbed = Testbed::with_peers(setup, Source::Manifests)?;
+    testbed.launch(&[], &[])?;
+    let placed = testbed.backends.iter().zip(testbed.cluster.nodes());
     let hinted = placed.map(|(backend, node)| backend.endpoint().for_zone(node.zone()));
-    let web = arena.cluster.service("web", |s| s.endpoints(hinted))?;
-    arena.each(|side, _| {
+    let web = testbed.cluster.service("web", |s| s.endpoints(hinted))?;
+    testbed.each(|side, _| {
         side.client
-            .reaches(web.cluster_ip(80), &arena.backends[..2])
+            .reaches(web.cluster_ip(80), &testbed.backends[..2])
     })?;
-    silence(&arena, "the zone's backends are silent for 5 s", &web, 2)
+    silence(&testbed, "the zone's backends are silent for 5 s", &web, 2)
 }
 
 /// Unplugs the first `count` backend nodes, and plugs them in again.
-fn silence(arena: &Arena, case: &str, web: &Spec, count: usize) -> Result<Vec<Finding>> {
-    let victims = &arena.cluster.nodes()[..count];
+fn silence(testbed: &Testbed, case: &str, web: &Spec, count: usize) -> Result<Vec<Finding>> {
+    let victims = &testbed.cluster.nodes()[..count];
     let mut silenced = Instant::now();
-    let results = arena.under_load(case, &web.cluster_ip(80), || {
+    let results = testbed.under_load(case, &web.cluster_ip(80), || {
         thread::sleep(ACQUAINTANCE);
         victims.iter().try_for_each(Node::unplug)?;
         silenced = Instant::now();
-        let ejected = arena.time(RECOVERY / 2, |side, node| {
+        let ejected = testbed.time(RECOVERY / 2, |side, node| {
             ensure!(
                 !side.proxy.is_ours() || node.metric(EJECTED)? == count as f64,
                 "not ejected"
@@ -61,14 +61,14 @@ fn silence(arena: &Arena, case: &str, web: &Spec, count: usize) -> Result<Vec<Fi
         })?;
         thread::sleep(SILENT_FOR.saturating_sub(silenced.elapsed()).max(ALARM_FOR));
         victims.iter().try_for_each(Node::plug_in)?;
-        let back = arena.time(RECOVERY, |side, _| {
-            arena.backends[..count]
+        let back = testbed.time(RECOVERY, |side, _| {
+            testbed.backends[..count]
                 .iter()
                 .try_for_each(|backend| side.finds(web, backend))
         })?;
         Ok(ejected.into_iter().zip(back).collect())
     })?;
-    Ok(judge(results, |finding, (ejected, back)| {
+    Ok(check_sides(results, |finding, (ejected, back)| {
         let steered_by = match ejected {
             Ok(took) => took + Duration::from_secs(1),
             Err(waited) => {
@@ -94,19 +94,23 @@ fn silence(arena: &Arena, case: &str, web: &Spec, count: usize) -> Result<Vec<Fi
 }
 
 pub fn false_alarms(setup: &Setup) -> Result<Vec<Finding>> {
-    let arena = Arena::ours_alone(setup)?;
-    let (quiet, walled, busy) = (&arena.backends[0], &arena.backends[1], &arena.backends[2]);
-    let nodes = arena.cluster.nodes();
+    let testbed = Testbed::ours_alone(setup)?;
+    let (quiet, walled, busy) = (
+        &testbed.backends[0],
+        &testbed.backends[1],
+        &testbed.backends[2],
+    );
+    let nodes = testbed.cluster.nodes();
     nodes[1].nft(
         "table inet wall {
             chain input { type filter hook input priority 0; iifname eth0 meta l4proto { tcp, udp } drop; }
         }",
     )?;
-    arena.launch(&[], &[])?;
-    let web = arena.web()?;
+    testbed.launch(&[], &[])?;
+    let web = testbed.web()?;
     let service = |endpoint| {
         Ok::<_, anyhow::Error>(
-            arena
+            testbed
                 .cluster
                 .service("one", |s| s.endpoints([endpoint]))?
                 .keep(),
@@ -114,7 +118,7 @@ pub fn false_alarms(setup: &Setup) -> Result<Vec<Finding>> {
     };
     // The load stays off the suspected node: an answered handshake there would clear it.
     let elsewhere = service(busy.endpoint())?.cluster_ip(80);
-    arena.each(|side, _| side.client.reaches(web.cluster_ip(80), &arena.backends))?;
+    testbed.each(|side, _| side.client.reaches(web.cluster_ip(80), &testbed.backends))?;
     thread::sleep(ACQUAINTANCE);
 
     let mut findings = Vec::new();
@@ -123,21 +127,21 @@ pub fn false_alarms(setup: &Setup) -> Result<Vec<Finding>> {
         ("the same, with a firewall between nodes", walled, &nodes[1]),
     ] {
         let blocked = service(backend.endpoint())?;
-        findings.extend(arena.unnoticed(case, &elsewhere, || {
+        findings.extend(testbed.unnoticed(case, &elsewhere, || {
             node.nft("table inet network_policy { chain forward { type filter hook forward priority 0; drop; }; }")?;
-            let verdicts = knock(&arena, &blocked);
+            let verdicts = knock(&testbed, &blocked);
             node.nft("delete table inet network_policy").and(verdicts)
         })?);
     }
 
     let (_listener, endpoint) = full_queue(quiet)?;
     let overloaded = service(endpoint)?;
-    findings.extend(arena.unnoticed("a full accept queue", &elsewhere, || {
-        knock(&arena, &overloaded)
+    findings.extend(testbed.unnoticed("a full accept queue", &elsewhere, || {
+        knock(&testbed, &overloaded)
     })?);
 
-    let lossy = arena.under_load("2% of packets are lost", &web.cluster_ip(80), || {
-        let fabric = arena.cluster.fabric();
+    let lossy = testbed.under_load("2% of packets are lost", &web.cluster_ip(80), || {
+        let fabric = testbed.cluster.fabric();
         let chains = nodes.iter().enumerate().map(|(at, node)| {
             let hook = format!(
                 "type filter hook ingress device \"{}\" priority 0",
@@ -151,10 +155,10 @@ pub fn false_alarms(setup: &Setup) -> Result<Vec<Finding>> {
         ))?;
         thread::sleep(ALARM_FOR * 2);
         fabric.nft("delete table netdev loss")?;
-        arena.each(|_, node| Ok(ejected_nothing(node)))
+        testbed.each(|_, node| Ok(ejected_nothing(node)))
     })?;
-    let cut_off = arena.under_load("the node's own link is lost", &web.cluster_ip(80), || {
-        arena.each(|_, node| {
+    let cut_off = testbed.under_load("the node's own link is lost", &web.cluster_ip(80), || {
+        testbed.each(|_, node| {
             node.unplug()?;
             thread::sleep(ALARM_FOR);
             node.plug_in()?;
@@ -162,7 +166,7 @@ pub fn false_alarms(setup: &Setup) -> Result<Vec<Finding>> {
             Ok(ejected_nothing(node))
         })
     })?;
-    findings.extend(judge(
+    findings.extend(check_sides(
         lossy.into_iter().chain(cut_off).collect(),
         |finding, verdict| {
             if finding.tally.failures.is_empty() {
@@ -177,8 +181,8 @@ pub fn false_alarms(setup: &Setup) -> Result<Vec<Finding>> {
 }
 
 /// Each client dials a Service that never answers.
-fn knock(arena: &Arena, service: &Spec) -> Result<Vec<Result<()>>> {
-    arena.each(|side, node| {
+fn knock(testbed: &Testbed, service: &Spec) -> Result<Vec<Result<()>>> {
+    testbed.each(|side, node| {
         let start = Instant::now();
         while start.elapsed() < ALARM_FOR {
             side.client.is_dropped(service.cluster_ip(80).tcp())?;

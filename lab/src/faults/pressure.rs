@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use socket2::{Domain, Socket, Type};
 
-use super::arena::{Arena, RECOVERY, judge, service_entries};
+use super::testbed::{RECOVERY, Testbed, check_sides, service_entries};
 use super::{Finding, Setup};
 use crate::{BACKEND_PORT, Endpoint, Host, Node, PATIENCE, Source, Spec, Target, within};
 
@@ -17,21 +17,21 @@ const REFUSED: &str = "ebpf_proxy_refused_services";
 
 /// kube-proxy gets as many SYNs, but not as small a table: conntrack's size is the machine's.
 pub fn syn_flood(setup: &Setup) -> Result<Vec<Finding>> {
-    let arena = Arena::with_peers(setup, Source::Manifests)?;
-    arena.launch(&[&format!("--max-flows={FLOWS}")], &[])?;
-    let sink = arena.cluster.node(0).pod("sink")?;
+    let testbed = Testbed::with_peers(setup, Source::Manifests)?;
+    testbed.launch(&[&format!("--max-flows={FLOWS}")], &[])?;
+    let sink = testbed.cluster.node(0).pod("sink")?;
     sink.nft("table inet sink { chain input { type filter hook input priority 0; tcp dport 8080 counter drop; }; }")?;
-    let flooded = arena
+    let flooded = testbed
         .cluster
         .service("sink", |s| s.endpoints([Endpoint::at(&sink, BACKEND_PORT)]))?;
-    let web = arena.web()?;
+    let web = testbed.web()?;
     let syns = 10 * FLOWS;
 
-    let findings = arena.unnoticed(
+    let findings = testbed.unnoticed(
         &format!("{syns} unanswered SYNs"),
         &web.cluster_ip(80),
         || {
-            arena.each(|_, node| {
+            testbed.each(|_, node| {
                 // The socket shortcut makes no flows, so these sockets are kept from it.
                 let (idler, flooder) = (node.unhooked_pod("idler")?, node.unhooked_pod("flooder")?);
                 let targets = web.cluster_ip(80).tcp();
@@ -50,7 +50,7 @@ pub fn syn_flood(setup: &Setup) -> Result<Vec<Finding>> {
                     );
                     Ok(())
                 };
-                let connects = idler.reaches(targets, &arena.backends).map(drop);
+                let connects = idler.reaches(targets, &testbed.backends).map(drop);
                 Ok(idle
                     .iter_mut()
                     .try_for_each(survived)
@@ -67,7 +67,7 @@ pub fn syn_flood(setup: &Setup) -> Result<Vec<Finding>> {
         .and_then(|rest| rest.split(' ').next()?.parse().ok());
     let (arrived, sent): (usize, _) = (
         arrived.context("no counter")?,
-        usize::from(syns) * arena.sides.len(),
+        usize::from(syns) * testbed.sides.len(),
     );
     ensure!(
         arrived > sent / 2,
@@ -103,14 +103,14 @@ pub fn full_tables(setup: &Setup) -> Result<Vec<Finding>> {
         ("no room for frontends", "--max-frontends=32"),
         ("no room for backends", "--max-backends=96"),
     ] {
-        let arena = Arena::ours_alone(setup)?;
-        arena.launch(&[flag], &[])?;
-        let web = arena.web()?;
-        let before = arena.each(|_, node| service_entries(node))?;
-        findings.extend(arena.unnoticed(case, &web.cluster_ip(80), || {
-            let verdict = overflow(&arena);
-            arena.cluster.settle()?;
-            let after = arena.each(|_, node| service_entries(node))?;
+        let testbed = Testbed::ours_alone(setup)?;
+        testbed.launch(&[flag], &[])?;
+        let web = testbed.web()?;
+        let before = testbed.each(|_, node| service_entries(node))?;
+        findings.extend(testbed.unnoticed(case, &web.cluster_ip(80), || {
+            let verdict = overflow(&testbed);
+            testbed.cluster.settle()?;
+            let after = testbed.each(|_, node| service_entries(node))?;
             ensure!(
                 after == before,
                 "entries leaked: {before:?} became {after:?}"
@@ -122,11 +122,11 @@ pub fn full_tables(setup: &Setup) -> Result<Vec<Finding>> {
 }
 
 /// Fills the tables, adds one Service more, and then makes room for it.
-fn overflow(arena: &Arena) -> Result<Vec<Result<()>>> {
+fn overflow(testbed: &Testbed) -> Result<Vec<Result<()>>> {
     let add = |name| {
-        arena
+        testbed
             .cluster
-            .service_nowait(name, |s| s.backends(&arena.backends))
+            .service_nowait(name, |s| s.backends(&testbed.backends))
     };
     let refused = |node: &Node, is_right: fn(f64) -> bool| {
         within(RECOVERY, || {
@@ -136,10 +136,10 @@ fn overflow(arena: &Arena) -> Result<Vec<Result<()>>> {
         })
     };
     let fillers = (0..10).map(|_| add("filler")).collect::<Result<Vec<_>>>()?;
-    arena.each(|_, node| refused(node, |count| count > 0.0))?;
+    testbed.each(|_, node| refused(node, |count| count > 0.0))?;
     let late = add("late")?;
     let spec: &Spec = &late;
-    arena.each(|_, node| {
+    testbed.each(|_, node| {
         within(RECOVERY, || {
             ensure!(
                 node.proxy_log().contains(&spec.name),
@@ -150,7 +150,7 @@ fn overflow(arena: &Arena) -> Result<Vec<Result<()>>> {
         })
     })?;
     drop(fillers);
-    arena.each(|side, node| {
+    testbed.each(|side, node| {
         let served = |()| within(RECOVERY, || side.gets_answers(spec, None));
         Ok(refused(node, |count| count == 0.0).and_then(served))
     })
@@ -159,20 +159,20 @@ fn overflow(arena: &Arena) -> Result<Vec<Result<()>>> {
 /// kube-proxy is left out: it takes minutes to load this many Services.
 pub fn churn(setup: &Setup) -> Result<Vec<Finding>> {
     const LASTS: Duration = Duration::from_secs(4);
-    let arena = Arena::ours_alone(setup)?;
-    arena.cluster.crowd(10_000)?;
-    arena.launch(&[], &[])?;
-    let mut web = arena.web()?;
-    let results = arena.under_load("4 s of churn", &web.cluster_ip(80), || {
+    let testbed = Testbed::ours_alone(setup)?;
+    testbed.cluster.add_filler(10_000)?;
+    testbed.launch(&[], &[])?;
+    let mut web = testbed.web()?;
+    let results = testbed.under_load("4 s of churn", &web.cluster_ip(80), || {
         let pause = Duration::from_millis(10);
-        let ((), changes) = arena.churning(&mut web, pause, || {
+        let ((), changes) = testbed.churning(&mut web, pause, || {
             thread::sleep(LASTS);
             Ok(())
         })?;
         let targets = web.cluster_ip(80);
-        arena.each(|side, _| Ok((changes, side.client.reaches(&targets, &arena.backends))))
+        testbed.each(|side, _| Ok((changes, side.client.reaches(&targets, &testbed.backends))))
     })?;
-    Ok(judge(results, |finding, (changes, converged)| {
+    Ok(check_sides(results, |finding, (changes, converged)| {
         finding.require_no_failure();
         finding.require(converged.map(drop));
         finding.notes.push(format!("{changes} changes"));

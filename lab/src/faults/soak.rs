@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 
-use super::arena::{Arena, BOTH_PATHS, judge, service_entries};
+use super::testbed::{BOTH_PATHS, Testbed, check_sides, service_entries};
 use super::{Finding, Setup};
 use crate::{Cni, Kind, Node, Service, Source, Usage, within};
 
@@ -18,23 +18,23 @@ const PASSING_SERVICES: usize = 30;
 const MEMORY_GROWTH: f64 = 1.2;
 
 pub fn soak(setup: &Setup, length: Duration) -> Result<Vec<Finding>> {
-    let arena = Arena::build(setup, &BOTH_PATHS, Source::Kubernetes, Cni::Routed)?;
-    arena.launch(&[], &[])?;
-    let mut web = arena.web()?;
-    let flows = arena.each(|_, node| flows_of(node))?;
-    stir(&arena, &mut web, WARM_UP)?;
-    let before = arena.each(|_, node| State::of(node))?;
+    let testbed = Testbed::build(setup, &BOTH_PATHS, Source::Kubernetes, Cni::Routed)?;
+    testbed.launch(&[], &[])?;
+    let mut web = testbed.web()?;
+    let flows = testbed.each(|_, node| flows_of(node))?;
+    stir(&testbed, &mut web, WARM_UP)?;
+    let before = testbed.each(|_, node| State::of(node))?;
 
-    let results = arena.under_load(
+    let results = testbed.under_load(
         "Services, endpoints and pods come and go",
         &web.cluster_ip(80),
         || {
-            stir(&arena, &mut web, length)?;
-            Ok(arena.sides.iter().zip(before).zip(flows).collect())
+            stir(&testbed, &mut web, length)?;
+            Ok(testbed.sides.iter().zip(before).zip(flows).collect())
         },
     )?;
-    Ok(judge(results, |finding, ((side, before), flows)| {
-        let node = arena.node(side);
+    Ok(check_sides(results, |finding, ((side, before), flows)| {
+        let node = testbed.node(side);
         finding.require_no_failure();
         finding.require(within(DRAIN, || {
             let left = flows_of(node)?;
@@ -56,32 +56,32 @@ pub fn soak(setup: &Setup, length: Duration) -> Result<Vec<Finding>> {
 }
 
 /// Ends with the Services and pods that it began with.
-fn stir(arena: &Arena, web: &mut Service, length: Duration) -> Result<()> {
+fn stir(testbed: &Testbed, web: &mut Service, length: Duration) -> Result<()> {
     let start = Instant::now();
     let (mut services, mut pods) = (VecDeque::new(), Vec::new());
     for turn in (0..).take_while(|_| start.elapsed() < length) {
-        let leaving = turn % arena.backends.len();
-        let staying = (arena.backends.iter().enumerate()).filter(|(at, _)| *at != leaving);
+        let leaving = turn % testbed.backends.len();
+        let staying = (testbed.backends.iter().enumerate()).filter(|(at, _)| *at != leaving);
         web.change_nowait(|s| s.backends(staying.map(|(_, backend)| backend)))?;
 
         let scheduler = ["random", "round-robin", "least-connection", "maglev"][turn % 4];
-        services.push_back(arena.cluster.service_nowait("passing", |s| {
+        services.push_back(testbed.cluster.service_nowait("passing", |s| {
             s.kind(Kind::LoadBalancer)
                 .with(|s| s.allocate_node_ports = false)
                 .source_ranges(["10.0.0.0/8"])
                 .annotation("ebpf-proxy/scheduler", scheduler)
-                .backends(&arena.backends)
+                .backends(&testbed.backends)
         })?);
         if services.len() > PASSING_SERVICES {
             services.pop_front();
         }
         if turn % 20 == 0 {
-            pods = arena.each(|_, node| node.pod("passing"))?;
+            pods = testbed.each(|_, node| node.pod("passing"))?;
         }
         thread::sleep(Duration::from_millis(100));
     }
     drop((services, pods));
-    web.change(|s| s.backends(&arena.backends))?;
+    web.change(|s| s.backends(&testbed.backends))?;
     // The kernel removes a pod's devices a moment after its last user has gone.
     thread::sleep(Duration::from_secs(3));
     Ok(())

@@ -40,7 +40,7 @@ pub fn compare(mut sides: [Sample; 2], circumstances: &Circumstances) -> Result<
             side.grow(|so_far| enough(so_far).max(least))?;
         }
         listen(&mut sides, SILENCE)?;
-        let comparison = judge(&sides, circumstances);
+        let comparison = check_sides(&sides, circumstances);
         if comparison.agrees && sides.iter().all(|side| side.connections >= enough(side)) {
             return Ok(comparison);
         }
@@ -55,7 +55,7 @@ pub fn compare(mut sides: [Sample; 2], circumstances: &Circumstances) -> Result<
         return Ok(comparison);
     }
     listen(&mut sides, PATIENCE)?;
-    Ok(judge(&sides, circumstances))
+    Ok(check_sides(&sides, circumstances))
 }
 
 fn listen(sides: &mut [Sample; 2], limit: Duration) -> Result<()> {
@@ -64,7 +64,7 @@ fn listen(sides: &mut [Sample; 2], limit: Duration) -> Result<()> {
     sides.iter_mut().try_for_each(|side| side.listen(left()))
 }
 
-fn judge([ours, theirs]: &[Sample; 2], circumstances: &Circumstances) -> Comparison {
+fn check_sides([ours, theirs]: &[Sample; 2], circumstances: &Circumstances) -> Comparison {
     let (mut our_sights, their_sights) = (ours.sights(), theirs.sights());
     if ours.was_forbidden {
         our_sights.insert(Sight::Failed(std::io::ErrorKind::PermissionDenied));

@@ -16,7 +16,7 @@ mod index;
 pub use self::index::{FlowHint, FlowKey, FlowRef, KEYS_PER_FLOW, Side};
 use crate::filter::Duties;
 use crate::net::{Ip, TCP, Tuple};
-use crate::service::{NodeId, PortId};
+use crate::service::{NodeId, ServicePortId};
 use crate::tcp::{TcpState, Tracker};
 use crate::time::{Moment, SECOND};
 
@@ -49,8 +49,8 @@ stored! { 144,
         pub lock: u32,
         /// Counts the slot's tenants, so that a late reader can tell them apart.
         pub generation: u32,
-        /// [`PortId::NONE`] if the client dialled `backend` itself.
-        pub service_port: PortId,
+        /// [`ServicePortId::NONE`] if the client dialled `backend` itself.
+        pub service_port: ServicePortId,
         pub client: Ip,
         pub frontend: Ip,
         pub backend: Ip,

@@ -6,7 +6,7 @@ use proxy_common::flow::{Flow, FlowKind, Form, Side};
 use proxy_common::net::{TCP, UDP};
 use proxy_common::node::{Device, LOOPBACK_INDEX};
 use proxy_common::report::Outcome;
-use proxy_common::service::{FrontendKind, PortId};
+use proxy_common::service::{FrontendKind, ServicePortId};
 
 use super::parse::Shape;
 use super::rewrite::translate;
@@ -33,7 +33,7 @@ subprogram!(
             Shape::Redirect => {
                 // Routing within one bridge makes the node send these.
                 let is_of_flow = index::find(&work.packet.tuple, Side::Translated, work.now)
-                    .is_some_and(|hit| hit.flow.service_port != PortId::NONE);
+                    .is_some_and(|hit| hit.flow.service_port != ServicePortId::NONE);
                 return if is_local && is_of_flow {
                     Step::DROP
                 } else {

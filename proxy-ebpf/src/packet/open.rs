@@ -5,7 +5,7 @@ use proxy_common::net::{TCP, UDP};
 use proxy_common::node::{Device, Signal};
 use proxy_common::policy::{self, Client};
 use proxy_common::report::{Decision, Outcome};
-use proxy_common::service::{PortId, Scheduler};
+use proxy_common::service::{Scheduler, ServicePortId};
 
 use super::parse::Shape;
 use super::{Work, answer};
@@ -192,7 +192,7 @@ subprogram!(
         };
         if outcome != Outcome::Translated {
             slots::empty_slot(flow, slot);
-        } else if flow.service_port != PortId::NONE {
+        } else if flow.service_port != ServicePortId::NONE {
             if work.choice.frontend.scheduler() == Scheduler::LeastConnection {
                 slots::count_flow(flow);
             }

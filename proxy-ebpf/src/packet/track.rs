@@ -4,7 +4,7 @@ use proxy_common::flow::{Flow, FlowKind, Form, Side, Tenure};
 use proxy_common::net::{TCP, UDP};
 use proxy_common::node::Signal;
 use proxy_common::report::Outcome;
-use proxy_common::service::{MemberKey, PortId};
+use proxy_common::service::{MemberKey, ServicePortId};
 use proxy_common::tcp::TcpState;
 
 use super::Work;
@@ -54,7 +54,7 @@ subprogram!(
             work.avoids_port = avoids_port.into();
             let is_ejected = || {
                 EJECTED.entry(&flow.node).is_some()
-                    && maps::is_leased(Signal::DetourLease, work.now)
+                    && maps::is_leased(Signal::FailoverLease, work.now)
             };
             // An unanswered flow binds only the SYN that began it.
             let is_another_syn = flow.tcp.after_syn != work.packet.segment.seq.wrapping_add(1);
@@ -81,14 +81,14 @@ fn keeps_backend(work: &mut Work, flow: &mut Flow) -> bool {
         if select::find_frontend(&work.packet.tuple, flow.kind() == FlowKind::Host, frontend) {
             frontend.service_port
         } else {
-            PortId::NONE
+            ServicePortId::NONE
         };
     let serves = || {
         MEMBERS
             .entry(&MemberKey::new(owner, (flow.backend, flow.backend_port)))
             .is_some_and(|member| member.serving != 0)
     };
-    let stays = owner == flow.service_port && (owner == PortId::NONE || serves());
+    let stays = owner == flow.service_port && (owner == ServicePortId::NONE || serves());
     if stays {
         flow.epoch = epoch;
     }

@@ -12,7 +12,7 @@ use aya_ebpf::bindings::{BPF_ANY, BPF_NOEXIST};
 use aya_ebpf::btf_maps::lpm_trie::Key;
 use aya_ebpf::btf_maps::{Array, HashMap, LpmTrie, LruHashMap, PerCpuArray};
 use proxy_common::net::Ip;
-use proxy_common::service::{FrontendKey, PortId, RangeKey};
+use proxy_common::service::{FrontendKey, RangeKey, ServicePortId};
 
 pub trait Slots<V> {
     fn slot(&'static self, index: u32) -> Option<&'static mut V>;
@@ -80,7 +80,7 @@ pub struct RangeAddress {
 #[inline(always)]
 pub fn in_ranges<const N: usize>(
     ranges: &LpmTrie<RangeAddress, u8, N>,
-    owner: PortId,
+    owner: ServicePortId,
     address: Ip,
 ) -> bool {
     let RangeKey {

@@ -12,7 +12,7 @@ use proxy_common::net::Subnet;
 use proxy_common::node::{MESH_PORTS, Settings};
 
 use crate::config::{Config, Conntrack, DetectLocal, SocketLb};
-use crate::kernel::{self, sys};
+use crate::datapath::{self, sys};
 use crate::model::{Family, NodeFacts};
 
 const CONNTRACK: &str = "/proc/sys/net/netfilter";
@@ -22,7 +22,7 @@ pub fn check_fitness() -> Result<()> {
         nix::unistd::geteuid().is_root(),
         "ebpf-proxy needs root, to load and attach BPF programs"
     );
-    let (major, minor) = kernel::version();
+    let (major, minor) = datapath::version();
     ensure!(
         (major, minor) >= (6, 1),
         "ebpf-proxy needs Linux 6.1 or later, and this is {major}.{minor}"
@@ -77,7 +77,7 @@ pub fn settings(
         .into(),
         masquerade_all: config.masquerade_all.into(),
         shortcut_host_only: (config.socket_lb == SocketLb::Host).into(),
-        shortcut_spares_mounts: (kernel::version() < (6, 6)).into(),
+        shortcut_spares_mounts: (datapath::version() < (6, 6)).into(),
         _pad: [0; 8],
     })
 }

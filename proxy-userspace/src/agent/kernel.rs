@@ -13,13 +13,13 @@ use tokio::sync::watch;
 
 use super::host;
 use crate::config::{Config, SocketLb};
-use crate::hooks::{Follower, Hooks, Report};
-use crate::kernel::cgroup::Cgroup;
-use crate::kernel::{Datapath, Janitor, Limits, LoadOptions, Maps, PinDir};
+use crate::datapath::attach::{Follower, Hooks, Report};
+use crate::datapath::cgroup::Cgroup;
+use crate::datapath::writer::{Cache, ServiceRows, Shortfall, Tables, Writer};
+use crate::datapath::{Datapath, Janitor, Limits, LoadOptions, Maps, PinDir};
 use crate::metrics::{KernelStats, Metrics, TableUse};
 use crate::model::NodeFacts;
 use crate::network::Network;
-use crate::writer::{Mirror, ServiceRows, Shortfall, Tables, Writer};
 
 /// A full audit waits this many times as long as the last one took, so it
 /// costs a fixed share of a core at any size.
@@ -36,8 +36,8 @@ pub struct Kernel {
     pins: Arc<PinDir>,
     options: LoadOptions,
     follower: Follower,
-    settings: Mirror<u32, Settings>,
-    addresses: Mirror<Ip, NodeAddress>,
+    settings: Cache<u32, Settings>,
+    addresses: Cache<Ip, NodeAddress>,
     metrics: Arc<Metrics>,
     next_audit: Instant,
     next_sweep: Instant,
@@ -101,8 +101,8 @@ impl Kernel {
         let now = Instant::now();
         let kernel = Self {
             writer: Writer::new(Tables::adopt(&maps).context("can't read the pinned Services")?),
-            settings: Mirror::adopt(maps.settings)?,
-            addresses: Mirror::adopt(maps.node_addrs)?,
+            settings: Cache::adopt(maps.settings)?,
+            addresses: Cache::adopt(maps.node_addrs)?,
             datapath,
             cgroup_error,
             pins,
@@ -157,7 +157,7 @@ impl Kernel {
     }
 
     /// Grows the tables until `rows` fit, or returns the one that can't grow.
-    pub fn make_room(&mut self, rows: &ServiceRows) -> Option<Shortfall> {
+    pub fn make_capacity(&mut self, rows: &ServiceRows) -> Option<Shortfall> {
         while let Some(shortfall @ Shortfall { table, needed }) = self.writer.shortfall(rows) {
             let Some(size) = self
                 .options

@@ -1,7 +1,6 @@
 //! The agent: one loop from the source's events to the kernel's maps.
 
 pub(crate) mod host;
-pub(crate) mod inquiry;
 mod kernel;
 mod probe;
 mod ranges;
@@ -18,14 +17,15 @@ use tokio::time::{Interval, MissedTickBehavior};
 
 use self::kernel::Kernel;
 use self::services::Services;
+use crate::admin;
 use crate::config::Config;
-use crate::ejection::{self, Ejector};
+use crate::datapath::PinDir;
+use crate::datapath::attach::{self, Report};
 use crate::heap;
-use crate::hooks::{self, Report};
 use crate::http::{self, Health, HealthCheckPorts};
-use crate::kernel::PinDir;
 use crate::metrics::{Metrics, SyncKind};
 use crate::model::{Event, Model};
+use crate::outlier::{self, Ejector};
 use crate::source::{self, NodeDirectory};
 
 /// What `/readyz` waits for.
@@ -78,8 +78,8 @@ pub async fn run(config: Config) -> Result<()> {
         ejector: None,
     };
     agent.on_network();
-    let mut inquiries = inquiry::listen(agent.config.pin_dir.clone());
-    let (mut ticks, mut polls) = (every(TICK), every(ejection::POLL_INTERVAL));
+    let mut requests = admin::listen(agent.config.pin_dir.clone());
+    let (mut ticks, mut polls) = (every(TICK), every(outlier::POLL_INTERVAL));
     loop {
         let step = tokio::select! {
             biased;
@@ -97,8 +97,8 @@ pub async fn run(config: Config) -> Result<()> {
                 agent.on_network();
                 agent.sync()
             }
-            Some(inquiry) = inquiries.recv() => {
-                inquiry.answer(&agent.model);
+            Some(request) = requests.recv() => {
+                request.answer(&agent.model);
                 continue;
             }
             received = receive(&mut source.events, &mut agent.model) => {
@@ -119,12 +119,12 @@ pub fn init_only(config: &Config) {
 pub fn cleanup(config: &Config) -> Result<()> {
     let pins = claim_pins(config)?;
     // Pins that this build can't read are removed all the same.
-    if let Ok(maps) = crate::kernel::Maps::open(pins.path())
-        && let Err(error) = crate::handover::to_netfilter(&maps)
+    if let Ok(maps) = crate::datapath::Maps::open(pins.path())
+        && let Err(error) = crate::datapath::handover::to_netfilter(&maps)
     {
         tracing::warn!("open connections may break: {error:#}");
     }
-    hooks::detach_all(&pins)?;
+    attach::detach_all(&pins)?;
     pins.clear()
 }
 

@@ -9,11 +9,11 @@ use socket2::{Domain, Socket, Type};
 
 use super::kernel::Kernel;
 use crate::config::{Config, SocketLb};
+use crate::datapath::writer::ServiceRows;
 use crate::model::{Family, Name, ServiceKey};
 use crate::plan::{
     Backend, Frontend, FrontendKind, Policy, PortPlan, Protocol, Scheduler, ServicePlan,
 };
-use crate::writer::ServiceRows;
 
 const FRONTEND: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::new(127, 235, 159, 1)), 1);
 const LOCALHOST: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 0);
@@ -30,7 +30,7 @@ pub fn prove(kernel: &mut Kernel, config: &Config) -> Result<()> {
     let key = ServiceKey::new("ebpf-proxy", "(readiness probe)");
     let rows = ServiceRows::new(&key, &plan(listener.local_addr()?), None);
     ensure!(
-        kernel.make_room(&rows).is_none(),
+        kernel.make_capacity(&rows).is_none(),
         "the tables have no room for the probe's Service"
     );
 

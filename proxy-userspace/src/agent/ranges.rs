@@ -3,9 +3,9 @@
 use anyhow::{Context, Result, anyhow};
 
 use super::kernel::Kernel;
+use crate::datapath::writer::ServiceRows;
 use crate::model::{Model, ServiceKey};
 use crate::plan::ServicePlan;
-use crate::writer::ServiceRows;
 
 /// Call it after the Services are written, whose addresses would be dropped until then.
 pub fn write(model: &Model, kernel: &mut Kernel) -> Result<()> {
@@ -14,7 +14,7 @@ pub fn write(model: &Model, kernel: &mut Kernel) -> Result<()> {
         ..ServicePlan::default()
     };
     let rows = ServiceRows::new(&ServiceKey::new("", ""), &spared, None);
-    let written = if kernel.make_room(&rows).is_none() {
+    let written = if kernel.make_capacity(&rows).is_none() {
         kernel
             .writer
             .write_service_ranges(model.service_cidrs(), model.foreign_ips())

@@ -7,11 +7,11 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 
 use super::kernel::Kernel;
+use crate::datapath::writer::{ServiceRows, Shortfall};
 use crate::http::HealthCheckPorts;
 use crate::metrics::Metrics;
 use crate::model::{Model, NodeFacts, ServiceKey};
 use crate::plan::{self, Notice, ServicePlan};
-use crate::writer::{ServiceRows, Shortfall};
 
 pub struct Services {
     metrics: Arc<Metrics>,
@@ -92,8 +92,8 @@ impl Services {
                     .map(|(service, slices)| plan::plan(service, slices, facts))
             };
             let plan = plan_with(unejected.as_ref().unwrap_or(facts));
-            let detour = unejected.as_ref().and_then(|_| plan_with(facts));
-            if let Err(error) = self.write(&key, plan, detour.as_ref(), kernel) {
+            let failover = unejected.as_ref().and_then(|_| plan_with(facts));
+            if let Err(error) = self.write(&key, plan, failover.as_ref(), kernel) {
                 result = Err(error.context(format!("can't write the Service {key}")));
                 self.backlog.insert(key);
             }
@@ -105,14 +105,14 @@ impl Services {
         &mut self,
         key: &ServiceKey,
         plan: Option<ServicePlan>,
-        detour: Option<&ServicePlan>,
+        failover: Option<&ServicePlan>,
         kernel: &mut Kernel,
     ) -> Result<()> {
         let mut shortfall = None;
         match &plan {
             Some(plan) => {
-                let mut rows = ServiceRows::new(key, plan, detour);
-                shortfall = kernel.make_room(&rows);
+                let mut rows = ServiceRows::new(key, plan, failover);
+                shortfall = kernel.make_capacity(&rows);
                 if shortfall.is_some() {
                     kernel.writer.trim(&mut rows);
                 }
@@ -120,7 +120,7 @@ impl Services {
             }
             None => kernel.writer.remove(key)?,
         }
-        self.note_room(key, shortfall, plan.is_some());
+        self.note_capacity(key, shortfall, plan.is_some());
         self.metrics.sync.planned(key, plan.as_ref());
         self.health_checks
             .update(key, plan.as_ref().and_then(|plan| plan.health_check));
@@ -128,7 +128,7 @@ impl Services {
         Ok(())
     }
 
-    fn note_room(&mut self, key: &ServiceKey, shortfall: Option<Shortfall>, exists: bool) {
+    fn note_capacity(&mut self, key: &ServiceKey, shortfall: Option<Shortfall>, exists: bool) {
         match shortfall {
             Some(shortfall) => {
                 if self.refused.insert(key.clone(), shortfall).is_none() {

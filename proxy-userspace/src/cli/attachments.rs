@@ -6,9 +6,9 @@ use std::path::Path;
 use anyhow::{Result, ensure};
 
 use super::catalog;
-use crate::hooks::{self, Direction, Hook, clsact};
-use crate::kernel::sys::{self, LinkState};
-use crate::kernel::{Maps, Program};
+use crate::datapath::attach::{self, Direction, Hook, clsact};
+use crate::datapath::sys::{self, LinkState};
+use crate::datapath::{Maps, Program};
 use crate::model::Printable;
 use crate::network::Network;
 use crate::network::netlink::Netlink;
@@ -70,7 +70,7 @@ impl Devices {
 
     pub fn hooks(&mut self, pin_dir: &Path) -> Result<Vec<DeviceHook>> {
         let mut found = Vec::new();
-        for (hook, _) in hooks::device_programs(&self.network) {
+        for (hook, _) in attach::device_programs(&self.network) {
             let Hook::Device(index, direction) = hook else {
                 continue;
             };

@@ -6,13 +6,15 @@ use std::net::{IpAddr, SocketAddr};
 
 use proxy_common::net::{ICMP, ICMPV6, Ip, TCP, UDP};
 use proxy_common::node::{Settings, Signal};
-use proxy_common::service::{BackendKey, Frontend, FrontendKey, FrontendKind, NodeId, PortId, Set};
+use proxy_common::service::{
+    BackendKey, Frontend, FrontendKey, FrontendKind, NodeId, ServicePortId, Set,
+};
 
 use super::selector::{Label, Selector};
-use crate::kernel::Maps;
+use crate::datapath::Maps;
 
 pub struct Port {
-    pub id: PortId,
+    pub id: ServicePortId,
     pub label: Label,
     pub protocol: u8,
     /// The ClusterIP comes first. A NodePort has its family's unspecified address.
@@ -69,7 +71,7 @@ fn serves_node_ports(maps: &Maps, ip: IpAddr) -> io::Result<bool> {
         .is_some_and(|entry| entry.serves_node_ports != 0))
 }
 
-pub fn labels(maps: &Maps) -> io::Result<HashMap<PortId, Label>> {
+pub fn labels(maps: &Maps) -> io::Result<HashMap<ServicePortId, Label>> {
     let mut labels = HashMap::new();
     maps.names
         .scan(|id, name| drop(labels.insert(id, name.into())))?;
@@ -92,13 +94,13 @@ pub fn backends(
 }
 
 /// Whether the programs are keeping away from the ejected nodes.
-pub fn detours_hold(maps: &Maps) -> io::Result<bool> {
-    maps.is_leased(Signal::DetourLease)
+pub fn failover_holds(maps: &Maps) -> io::Result<bool> {
+    maps.is_leased(Signal::FailoverLease)
 }
 
 /// The set that takes the connections meant for `set`.
 pub fn set_in_force(maps: &Maps, frontend: &Frontend, set: Set) -> io::Result<Set> {
-    let holds = detours_hold(maps)?;
+    let holds = failover_holds(maps)?;
     Ok(frontend.set_in_force(set, || holds))
 }
 

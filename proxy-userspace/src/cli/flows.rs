@@ -6,14 +6,14 @@ use std::net::SocketAddr;
 use anyhow::Result;
 use proxy_common::flow::{Flow, FlowKind, Form};
 use proxy_common::net::TCP;
-use proxy_common::service::PortId;
+use proxy_common::service::ServicePortId;
 use proxy_common::time::SECOND;
 use serde::Serialize;
 
 use super::catalog::{self, address};
 use super::output::{Report, cell};
 use super::selector::{Label, Selector};
-use crate::kernel::{self, Maps};
+use crate::datapath::{self, Maps};
 
 pub const SHORTCUT_CAVEAT: &str = "Connections that took the socket shortcut have no flow, and are not counted here: `trace` shows them.";
 
@@ -36,7 +36,7 @@ struct Row {
 
 /// Shows `visit` each flow that has not expired.
 pub fn scan(maps: &Maps, mut visit: impl FnMut(Flow)) -> io::Result<()> {
-    let (now, timeouts) = (kernel::now(), catalog::settings(maps)?.timeouts);
+    let (now, timeouts) = (datapath::now(), catalog::settings(maps)?.timeouts);
     maps.scan_flows(|flow| {
         if !flow.is_expired(now, &timeouts) {
             visit(flow);
@@ -45,11 +45,11 @@ pub fn scan(maps: &Maps, mut visit: impl FnMut(Flow)) -> io::Result<()> {
 }
 
 pub fn is_open_to_a_service(flow: &Flow) -> bool {
-    flow.service_port != PortId::NONE && !flow.is_closed()
+    flow.service_port != ServicePortId::NONE && !flow.is_closed()
 }
 
 pub fn read(maps: &Maps, selector: Option<&Selector>, all: bool) -> Result<Flows> {
-    let (labels, now) = (catalog::labels(maps)?, kernel::now());
+    let (labels, now) = (catalog::labels(maps)?, datapath::now());
     let mut rows = Vec::new();
     scan(maps, |flow| {
         let (dialled, label) = (flow.request(Form::Dialled), labels.get(&flow.service_port));

@@ -24,7 +24,7 @@ use self::output::Output;
 use self::selector::Selector;
 use crate::agent;
 use crate::config::{Config, Flags};
-use crate::kernel::Maps;
+use crate::datapath::Maps;
 
 /// A Kubernetes service proxy on eBPF. With no command, it runs the agent.
 #[derive(Parser)]

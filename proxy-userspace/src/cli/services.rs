@@ -5,14 +5,14 @@ use std::io::{self, Write};
 use std::net::SocketAddr;
 
 use anyhow::{Result, bail};
-use proxy_common::service::{NodeId, PortId, Set};
+use proxy_common::service::{NodeId, ServicePortId, Set};
 use serde::Serialize;
 
 use super::catalog::{self, Port, address};
 use super::flows;
 use super::output::Report;
 use super::selector::{Label, Selector};
-use crate::kernel::Maps;
+use crate::datapath::Maps;
 
 #[derive(Serialize)]
 pub struct Services(Vec<PortRow>);
@@ -59,7 +59,7 @@ pub fn read(maps: &Maps, selector: Option<&Selector>) -> Result<Services> {
     if let Some(selector) = selector.filter(|_| ports.is_empty()) {
         bail!("no Service in the kernel matches {selector}");
     }
-    let mut connections = HashMap::<PortId, Connections>::new();
+    let mut connections = HashMap::<ServicePortId, Connections>::new();
     flows::scan(maps, |flow| {
         if flows::is_open_to_a_service(&flow) {
             let port = connections.entry(flow.service_port).or_default();

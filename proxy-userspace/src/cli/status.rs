@@ -13,11 +13,11 @@ use serde::Serialize;
 use super::attachments::{self, Devices, SOCKET_PROGRAMS};
 use super::catalog;
 use super::output::{Report, some_of};
-use crate::agent::inquiry::{self, Question};
-use crate::hooks::Hook;
-use crate::kernel::Maps;
+use crate::admin::{self, Question};
+use crate::datapath::Maps;
+use crate::datapath::attach::Hook;
+use crate::datapath::writer::node_id;
 use crate::model::Printable;
-use crate::writer::node_id;
 
 #[derive(Serialize)]
 pub struct Status {
@@ -69,7 +69,7 @@ pub fn read(pin_dir: &Path) -> Result<Status> {
         ..Agent::default()
     };
     let mut known_nodes = Vec::new();
-    match running.then(|| inquiry::ask(pin_dir, &Question::default())) {
+    match running.then(|| admin::ask(pin_dir, &Question::default())) {
         Some(Ok(answer)) => {
             (agent.version, agent.node) = (Some(answer.version), Some(answer.node));
             (agent.awaiting, known_nodes) = (answer.awaited, answer.ejected);
@@ -137,7 +137,7 @@ fn device_hooks(maps: &Maps, pin_dir: &Path) -> Result<DeviceHooks> {
 
 fn ejected_nodes(maps: &Maps, names: &[String]) -> io::Result<Vec<String>> {
     let mut nodes = Vec::new();
-    if catalog::detours_hold(maps)? {
+    if catalog::failover_holds(maps)? {
         maps.ejected.scan(|id, _| {
             let name = names.iter().find(|name| node_id(name) == id);
             nodes.push(name.cloned().unwrap_or_else(|| format!("id {}", id.id)));

@@ -13,13 +13,13 @@ use aya::maps::{MapData, RingBuf};
 use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::signal::{SigSet, Signal};
 use proxy_common::report::{Decision, Outcome, TRACE_LEASE, TraceLease};
-use proxy_common::service::{FrontendKind, PortId};
+use proxy_common::service::{FrontendKind, ServicePortId};
 use serde::Serialize;
 
 use super::catalog::{self, address};
 use super::output::{self, Format, Output, cell};
 use super::selector::{Label, Selector};
-use crate::kernel::{self, Map, Maps};
+use crate::datapath::{self, Map, Maps};
 
 const RENEWAL_MILLIS: u16 = 1000;
 /// Records between two looks at the lease, so that a flood can't outlast it.
@@ -56,7 +56,7 @@ impl Lease {
         let held = maps.trace_lease.get(&0)?.unwrap_or_default();
         // The ring buffer gives each record to only one reader.
         ensure!(
-            held.enabled == 0 || !kernel::now().is_before(held.until, 2 * TRACE_LEASE),
+            held.enabled == 0 || !datapath::now().is_before(held.until, 2 * TRACE_LEASE),
             "another trace is running on this node, or was killed in the last {} s",
             TRACE_LEASE / 1000
         );
@@ -83,7 +83,7 @@ impl Lease {
 
     fn renew(&self) -> io::Result<()> {
         self.write(TraceLease {
-            until: kernel::now().plus(TRACE_LEASE),
+            until: datapath::now().plus(TRACE_LEASE),
             enabled: 1,
         })
     }
@@ -141,7 +141,8 @@ impl<'a> Filter<'a> {
         let is_wanted = self
             .selector
             .is_none_or(|selector| selector.matches(service.as_ref(), &ends))
-            || (decision.service_port == PortId::NONE && self.cluster_ips.contains(&frontend.ip()));
+            || (decision.service_port == ServicePortId::NONE
+                && self.cluster_ips.contains(&frontend.ip()));
         let known = |end: SocketAddr| Some(end).filter(|end| !end.ip().is_unspecified());
         is_wanted.then(|| Line {
             time: format!("{:.3}", jiff::Timestamp::now()),

@@ -2,7 +2,7 @@
 
 use etherparse::checksum::Sum16BitWords;
 use etherparse::{NetSlice, SlicedPacket};
-use proxy_userspace::kernel::Program;
+use proxy_userspace::datapath::Program;
 
 use crate::rig::*;
 

@@ -119,7 +119,7 @@ fn masquerade_ports_run_out_and_only_closed_flows_give_theirs_up() {
         ));
         let (verdict, _) = node
             .try_frame(
-                proxy_userspace::kernel::Program::Egress,
+                proxy_userspace::datapath::Program::Egress,
                 node.trial(Port::Uplink),
                 &framed(&ninth.bytes()),
             )

@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 use std::net::UdpSocket;
 
-use proxy_userspace::kernel::Program;
-use proxy_userspace::kernel::sys::Trial;
+use proxy_userspace::datapath::Program;
+use proxy_userspace::datapath::sys::Trial;
 
 use crate::rig::*;
 

@@ -2,8 +2,8 @@
 
 use std::net::SocketAddr;
 
-use proxy_userspace::kernel::Program;
-use proxy_userspace::kernel::sys::Trial;
+use proxy_userspace::datapath::Program;
+use proxy_userspace::datapath::sys::Trial;
 
 use crate::rig::*;
 

@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use proxy_common::report::Outcome;
-use proxy_userspace::kernel::Program;
+use proxy_userspace::datapath::Program;
 use proxy_userspace::plan::Policy;
 
 use crate::rig::*;

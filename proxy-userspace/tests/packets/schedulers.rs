@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::net::SocketAddr;
 
 use proxy_common::node::Signal;
+use proxy_userspace::datapath::writer::node_id;
 use proxy_userspace::plan::Scheduler;
-use proxy_userspace::writer::node_id;
 
 use crate::rig::*;
 
@@ -150,12 +150,12 @@ fn an_ejection_moves_only_unanswered_syns_and_ends_with_its_lease() {
         let (maps, id) = (node.maps(), node_id(&dead.to_string()));
         let next_two = |port| [port, port + 1].map(|port| dial(node, net, net.pod(port)));
         maps.ejected.put(&id, &1).unwrap();
-        maps.lease(Signal::DetourLease).unwrap();
+        maps.lease(Signal::FailoverLease).unwrap();
         assert_eq!(node.forward(&waiting.dialled).to, alive);
         assert_eq!(next_two(41_000), [alive; 2]);
         established.assert_works(node);
 
-        maps.end_lease(Signal::DetourLease).unwrap();
+        maps.end_lease(Signal::FailoverLease).unwrap();
         assert!(next_two(42_000).contains(&dead));
         maps.ejected.remove(&id).unwrap();
     });

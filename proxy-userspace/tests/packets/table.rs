@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use proxy_common::node::Signal;
 use proxy_common::report::Outcome;
-use proxy_userspace::kernel::Datapath;
+use proxy_userspace::datapath::Datapath;
 
 use crate::rig::*;
 
@@ -87,9 +87,9 @@ fn flows_that_race_and_are_swept_leave_the_table_whole() {
         std::thread::scope(|scope| {
             for _ in 0..3 {
                 scope.spawn(|| {
-                    let ingress = programs.fd(proxy_userspace::kernel::Program::Ingress);
+                    let ingress = programs.fd(proxy_userspace::datapath::Program::Ingress);
                     for frame in frames.iter().cycle().take(3000) {
-                        proxy_userspace::kernel::sys::try_frame(ingress, frame, trial).unwrap();
+                        proxy_userspace::datapath::sys::try_frame(ingress, frame, trial).unwrap();
                     }
                 });
             }

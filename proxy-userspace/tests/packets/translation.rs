@@ -2,7 +2,7 @@
 
 use proxy_common::node::Device;
 use proxy_common::report::Outcome;
-use proxy_userspace::kernel::Program;
+use proxy_userspace::datapath::Program;
 use proxy_userspace::plan::Policy;
 
 use crate::rig::*;

@@ -174,7 +174,7 @@ impl Testbed {
     }
 
     pub fn grow_to(&mut self, services: usize) -> Result<()> {
-        self.cluster.crowd(services - self.services)?;
+        self.cluster.add_filler(services - self.services)?;
         self.services = services;
         Ok(())
     }

@@ -10,12 +10,12 @@ use crate::agent::host;
 use crate::cli::attachments;
 use crate::cli::output::some_of;
 use crate::config::{Config, SocketLb};
-use crate::hooks::Hook;
-use crate::kernel::cgroup::Cgroup;
-use crate::kernel::{self, Datapath, Limits, LoadOptions, Maps, Program};
+use crate::datapath::attach::Hook;
+use crate::datapath::cgroup::Cgroup;
+use crate::datapath::{self, Datapath, Limits, LoadOptions, Maps, Program};
 
 pub fn kernel() -> Finding {
-    let (major, minor) = kernel::version();
+    let (major, minor) = datapath::version();
     match host::check_fitness() {
         Ok(()) => Finding::ok(format!("Linux {major}.{minor}")),
         Err(error) => Finding::fail(error.to_string(), "upgrade the kernel"),
@@ -92,9 +92,9 @@ fn is_beneath(cgroup: &Path, thread: &str) -> bool {
 
 pub fn bpffs(pin_dir: &Path) -> Finding {
     let path = pin_dir.display();
-    if !kernel::is_on_bpffs(pin_dir) {
+    if !datapath::is_on_bpffs(pin_dir) {
         let detail = format!("{path} is not on a BPF file system");
-        return if pin_dir.starts_with(kernel::USUAL_MOUNT) {
+        return if pin_dir.starts_with(datapath::USUAL_MOUNT) {
             Finding::warn(
                 detail,
                 "the agent mounts one; in a pod, that needs bidirectional mount propagation to outlive it",
@@ -119,7 +119,7 @@ pub fn bpffs(pin_dir: &Path) -> Finding {
 }
 
 pub fn network_mounts() -> Result<Finding> {
-    if kernel::version() >= (6, 6) {
+    if datapath::version() >= (6, 6) {
         return Ok(Finding::ok(
             "the kernel's clients keep the address that they dialled",
         ));

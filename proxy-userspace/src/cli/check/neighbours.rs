@@ -11,9 +11,9 @@ use super::Finding;
 use crate::cli::attachments::{self, Devices, SOCKET_PROGRAMS};
 use crate::cli::output::some_of;
 use crate::config::{Config, SocketLb};
-use crate::hooks::{Direction, Hook, clsact};
-use crate::kernel::cgroup::Cgroup;
-use crate::kernel::sys::{self, Target};
+use crate::datapath::attach::{Direction, Hook, clsact};
+use crate::datapath::cgroup::Cgroup;
+use crate::datapath::sys::{self, Target};
 use crate::network::IPVS_DEVICE;
 
 const CNI_CONFIGURATION: &str = "/etc/cni/net.d";

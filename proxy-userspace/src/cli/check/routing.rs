@@ -9,7 +9,7 @@ use super::{Finding, sysctl};
 use crate::cli::attachments::Devices;
 use crate::cli::route;
 use crate::config::Config;
-use crate::kernel::Maps;
+use crate::datapath::Maps;
 use crate::model::{Family, PerFamily};
 
 const USUAL_NODE_PORTS: RangeInclusive<u64> = 30000..=32767;

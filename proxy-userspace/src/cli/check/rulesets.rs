@@ -5,7 +5,7 @@ use std::io;
 
 use anyhow::{Context, Result};
 
-use crate::kernel::sys::{self, LegacyQuery};
+use crate::datapath::sys::{self, LegacyQuery};
 use crate::model::Family;
 use crate::network::netlink::{Netlink, attribute, text};
 

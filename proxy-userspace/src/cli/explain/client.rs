@@ -10,7 +10,7 @@ use proxy_common::service::Frontend;
 
 use crate::cli::attachments::Devices;
 use crate::cli::route;
-use crate::kernel::Maps;
+use crate::datapath::Maps;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Place {

@@ -9,9 +9,9 @@ use proxy_common::service::{
 };
 use serde::Serialize;
 
-use crate::agent::inquiry;
+use crate::admin;
 use crate::cli::catalog;
-use crate::kernel::{self, Maps};
+use crate::datapath::{self, Maps};
 
 #[derive(Debug, Serialize)]
 pub struct Endpoint {
@@ -36,7 +36,7 @@ pub fn tie(
     let remembered = maps
         .affinity
         .get(&key)?
-        .filter(|affinity| frontend.affinity_seconds != 0 && affinity.is_live(kernel::now()))
+        .filter(|affinity| frontend.affinity_seconds != 0 && affinity.is_live(datapath::now()))
         .map(|affinity| catalog::address(affinity.backend.endpoint()))
         .filter(|backend| set.contains_key(backend));
     let score = |backend: &SocketAddr| {
@@ -60,7 +60,7 @@ pub fn tie(
 pub fn compare(
     in_kernel: &BTreeMap<SocketAddr, NodeId>,
     set: Set,
-    planned: Option<&[inquiry::Endpoint]>,
+    planned: Option<&[admin::Endpoint]>,
     tie: Option<(SocketAddr, &str)>,
 ) -> Vec<Endpoint> {
     let mut rows = BTreeMap::new();
@@ -128,7 +128,7 @@ mod tests {
             (4, Verdict::Ready),
             (5, Verdict::NotReady),
         ]
-        .map(|(port, verdict)| inquiry::Endpoint {
+        .map(|(port, verdict)| admin::Endpoint {
             address: address(port),
             node: None,
             cluster_set: verdict.into(),

@@ -12,7 +12,7 @@ use anyhow::{Result, bail, ensure};
 use proxy_common::node::Settings;
 use proxy_common::policy;
 use proxy_common::report::Outcome;
-use proxy_common::service::{Frontend, FrontendKind, PortId, RangeKey};
+use proxy_common::service::{Frontend, FrontendKind, RangeKey, ServicePortId};
 use serde::Serialize;
 
 use self::client::{Client, Place};
@@ -21,9 +21,9 @@ use super::attachments;
 use super::catalog::{self, Port};
 use super::output::{Report, cell};
 use super::selector::{Label, Selector};
-use crate::agent::inquiry::{self, Question, ServiceAnswer};
-use crate::hooks::Hook;
-use crate::kernel::{Maps, Program};
+use crate::admin::{self, Question, ServiceAnswer};
+use crate::datapath::attach::Hook;
+use crate::datapath::{Maps, Program};
 
 #[derive(Default, Serialize)]
 pub struct Explanation {
@@ -133,13 +133,13 @@ pub fn read(pin_dir: &Path, selector: &Selector, from: Option<IpAddr>) -> Result
     Ok(explanation)
 }
 
-fn ask(pin_dir: &Path, label: &Label) -> Result<inquiry::Answer> {
+fn ask(pin_dir: &Path, label: &Label) -> Result<admin::Answer> {
     let namespace = if label.namespace.is_empty() {
         "default"
     } else {
         &label.namespace
     };
-    let answer = inquiry::ask(
+    let answer = admin::ask(
         pin_dir,
         &Question {
             service: Some((namespace.into(), label.name.clone())),
@@ -175,7 +175,7 @@ impl Explainer<'_> {
         &self,
         port: &Port,
         dialled @ (address, frontend): &(SocketAddr, Frontend),
-        planned: Option<&[inquiry::Endpoint]>,
+        planned: Option<&[admin::Endpoint]>,
     ) -> Result<Case> {
         let maps = &self.maps;
         let client = Client::locate(maps, &self.settings, self.from, address.ip())?;
@@ -300,7 +300,7 @@ impl Explainer<'_> {
                 Outcome::UndefinedPort.name(),
                 "refused: the ClusterIP has no such port",
             ),
-            None if self.is_in_ranges(PortId::NONE, ip)? => (
+            None if self.is_in_ranges(ServicePortId::NONE, ip)? => (
                 Outcome::UnallocatedAddress.name(),
                 "dropped: the address is in a ServiceCIDR, and no Service has it",
             ),
@@ -313,7 +313,7 @@ impl Explainer<'_> {
         .ending(outcome, verdict))
     }
 
-    fn is_in_ranges(&self, owner: PortId, ip: IpAddr) -> io::Result<bool> {
+    fn is_in_ranges(&self, owner: ServicePortId, ip: IpAddr) -> io::Result<bool> {
         Ok(self
             .maps
             .ranges

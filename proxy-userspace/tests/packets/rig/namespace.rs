@@ -7,7 +7,7 @@ use std::process::{Command, Stdio};
 
 use nix::mount::{MsFlags, mount};
 use nix::sched::{CloneFlags, setns, unshare};
-use proxy_userspace::kernel::PinDir;
+use proxy_userspace::datapath::PinDir;
 
 use super::tap::Tap;
 use super::{Net, Port};

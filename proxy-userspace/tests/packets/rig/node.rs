@@ -9,12 +9,12 @@ use proxy_common::net::Subnet;
 use proxy_common::node::{NodeAddress, Settings};
 use proxy_common::report::Outcome;
 use proxy_userspace::config::DetectLocal;
-use proxy_userspace::hooks::Hooks;
-use proxy_userspace::kernel::sys::{self, Trial};
-use proxy_userspace::kernel::{self, Datapath, Janitor, Limits, LoadOptions, Maps, Program};
+use proxy_userspace::datapath::attach::Hooks;
+use proxy_userspace::datapath::sys::{self, Trial};
+use proxy_userspace::datapath::writer::{Tables, Writer};
+use proxy_userspace::datapath::{self, Datapath, Janitor, Limits, LoadOptions, Maps, Program};
 use proxy_userspace::network::Network;
 use proxy_userspace::network::netlink::Netlink;
-use proxy_userspace::writer::{Tables, Writer};
 
 use super::namespace::{Namespace, private_pins};
 use super::tap::Tap;
@@ -234,7 +234,7 @@ impl Node {
     #[track_caller]
     fn pass_summed(&self, program: Program, port: Port, ip: &[u8], is_summed: bool) -> Vec<u8> {
         let trial = Trial {
-            checks_card_sum: is_summed && kernel::version() >= (6, 11),
+            checks_card_sum: is_summed && datapath::version() >= (6, 11),
             ..self.trial(port)
         };
         let sent = framed(ip);

@@ -3,11 +3,11 @@
 use std::net::SocketAddr;
 
 use ipnet::IpNet;
+use proxy_userspace::datapath::writer::ServiceRows;
 use proxy_userspace::model::{Name, ServiceKey};
 use proxy_userspace::plan::{
     Backend, Family, Frontend, FrontendKind, Policy, PortPlan, Protocol, Scheduler, ServicePlan,
 };
-use proxy_userspace::writer::ServiceRows;
 
 use super::{Net, Port};
 

@@ -11,11 +11,11 @@ use tokio::sync::watch;
 
 use super::{Hook, Hooks, Round};
 use crate::config::DetectLocal;
-use crate::kernel::{Maps, Programs};
+use crate::datapath::writer::Cache;
+use crate::datapath::{Maps, Programs};
 use crate::metrics::Metrics;
 use crate::network::Network;
 use crate::network::netlink::{Changes, Netlink};
-use crate::writer::Mirror;
 
 /// How often the links are checked. The kernel doesn't announce a detached one.
 const CHECK_INTERVAL: Duration = Duration::from_millis(250);
@@ -35,7 +35,7 @@ pub struct Follower(Weak<Mutex<State>>);
 
 struct State {
     hooks: Hooks,
-    devices: Mirror<u32, Device>,
+    devices: Cache<u32, Device>,
     detect: DetectLocal,
     netlink: Netlink,
     metrics: Arc<Metrics>,
@@ -55,7 +55,7 @@ impl Follower {
         let (reports, receiver) = watch::channel(Report::default());
         let mut state = State {
             hooks,
-            devices: Mirror::adopt(maps.devices.clone())?,
+            devices: Cache::adopt(maps.devices.clone())?,
             detect,
             netlink: Netlink::open()?,
             metrics,

@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::mem;
 
-use proxy_common::service::{Frontend, FrontendKey, PortId};
+use proxy_common::service::{Frontend, FrontendKey, ServicePortId};
 
 /// A claim that was found in the kernel yields to any that comes from a plan.
 const ADOPTED: u8 = u8::MAX;
@@ -14,9 +14,9 @@ const ADOPTED: u8 = u8::MAX;
 #[derive(Default)]
 pub struct Claims {
     /// By frontend, then in order of precedence.
-    ranked: BTreeMap<(FrontendKey, u8, PortId), Frontend>,
+    ranked: BTreeMap<(FrontendKey, u8, ServicePortId), Frontend>,
     /// It may list claims that are withdrawn, until [`Self::settle`].
-    by_port: BTreeSet<(PortId, FrontendKey, u8)>,
+    by_port: BTreeSet<(ServicePortId, FrontendKey, u8)>,
 }
 
 impl Claims {
@@ -30,7 +30,7 @@ impl Claims {
         self.by_port.insert((port, key, rank));
     }
 
-    fn listed(&self, port: PortId) -> Vec<(FrontendKey, u8)> {
+    fn listed(&self, port: ServicePortId) -> Vec<(FrontendKey, u8)> {
         self.by_port
             .range((port, FrontendKey::default(), 0)..)
             .take_while(|(owner, ..)| *owner == port)
@@ -42,7 +42,7 @@ impl Claims {
     /// hands. The same ones are returned again until the port is settled.
     pub fn replace(
         &mut self,
-        port: PortId,
+        port: ServicePortId,
         frontends: impl Iterator<Item = (FrontendKey, Frontend)>,
     ) -> Vec<FrontendKey> {
         for (key, rank) in self.listed(port) {
@@ -53,7 +53,7 @@ impl Claims {
     }
 
     /// The kernel has the winner of each frontend that `replace` returned.
-    pub fn settle(&mut self, port: PortId) {
+    pub fn settle(&mut self, port: ServicePortId) {
         for (key, rank) in self.listed(port) {
             if !self.ranked.contains_key(&(key, rank, port)) {
                 self.by_port.remove(&(port, key, rank));
@@ -68,16 +68,16 @@ impl Claims {
     }
 
     pub fn winner(&self, key: FrontendKey) -> Option<Frontend> {
-        let (first, frontend) = self.ranked.range((key, 0, PortId::NONE)..).next()?;
+        let (first, frontend) = self.ranked.range((key, 0, ServicePortId::NONE)..).next()?;
         (first.0 == key).then_some(*frontend)
     }
 
-    pub fn has_port(&self, port: PortId) -> bool {
+    pub fn has_port(&self, port: ServicePortId) -> bool {
         !self.listed(port).is_empty()
     }
 
     /// A port comes once for each of its claims.
-    pub fn ports(&self) -> impl Iterator<Item = PortId> {
+    pub fn ports(&self) -> impl Iterator<Item = ServicePortId> {
         self.by_port.iter().map(|(port, ..)| *port)
     }
 }

@@ -15,7 +15,7 @@ use proxy_common::node::{
 use proxy_common::report::{Outcome, TraceLease};
 use proxy_common::service::{
     Affinity, AffinityKey, Backend, BackendKey, ClusterIp, DialledSlot, Frontend, FrontendKey,
-    Load, Member, MemberKey, NodeId, PortId, PortName, RangeKey,
+    Load, Member, MemberKey, NodeId, PortName, RangeKey, ServicePortId,
 };
 
 use super::map::Map;
@@ -60,7 +60,7 @@ maps! {
     members: MemberKey => Member,
     loads: MemberKey => Load,
     cluster_ips: Ip => ClusterIp,
-    names: PortId => PortName,
+    names: ServicePortId => PortName,
     ranges: RangeKey => u8,
     marks: u32 => u64,
     flows: u32 => Flow,

@@ -13,7 +13,7 @@ use netlink_packet_route::tc::{
 };
 
 use super::{Direction, Effort};
-use crate::kernel::{PinDir, Program, Programs};
+use crate::datapath::{PinDir, Program, Programs};
 use crate::network::netlink::{self, Netlink};
 
 /// Ours is told from other filters by this, and so can be replaced in place.

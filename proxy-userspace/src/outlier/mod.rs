@@ -20,11 +20,11 @@ use tokio::time::sleep;
 
 use self::handshakes::Handshakes;
 use self::probe::Contact;
-use crate::kernel::{self, Maps};
+use crate::datapath::writer::node_id;
+use crate::datapath::{self, Maps};
 use crate::metrics::Metrics;
 use crate::model::{Model, NodeName};
 use crate::source::NodeDirectory;
-use crate::writer::node_id;
 
 /// How often the handshakes are looked at.
 pub const POLL_INTERVAL: Duration = Duration::from_millis(50);
@@ -98,7 +98,7 @@ impl Ejector {
             tasks: JoinSet::new(),
             running: HashMap::new(),
         };
-        let holds = maps.is_leased(Signal::DetourLease)?;
+        let holds = maps.is_leased(Signal::FailoverLease)?;
         for (node, _) in maps.ejected.entries()?.into_iter().filter(|_| holds) {
             if ejector.names.contains_key(&node) {
                 ejector.await_return(node, None);
@@ -120,7 +120,7 @@ impl Ejector {
             None if !self.names.contains_key(&node) => 0,
             Some(Standing::Unmet) | None => u32::MAX,
         };
-        let reading = self.handshakes.read(kernel::now(), patience, |node| {
+        let reading = self.handshakes.read(datapath::now(), patience, |node| {
             matches!(standings.get(&node), Some(Standing::Suspected { .. }))
         });
 
@@ -140,7 +140,7 @@ impl Ejector {
             self.suspect(node, 1, model);
         }
         if !model.facts().ejected.is_empty() {
-            self.maps.lease(Signal::DetourLease)?;
+            self.maps.lease(Signal::FailoverLease)?;
         }
         Ok(())
     }
@@ -376,7 +376,7 @@ impl Ejector {
         }
         for node in ejected {
             self.maps.ejected.put(node, &1)?;
-            self.maps.lease(Signal::DetourLease)?;
+            self.maps.lease(Signal::FailoverLease)?;
         }
         Ok(())
     }

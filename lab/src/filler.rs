@@ -22,8 +22,8 @@ const WRITES_PER_TRANSACTION: usize = 128;
 
 impl Cluster {
     /// Adds `count` IPv4 Services, each with one port and four endpoints that nobody dials.
-    pub fn crowd(&self, count: usize) -> Result<()> {
-        let specs: Vec<_> = (0..count).map(|_| self.crowd_member()).collect();
+    pub fn add_filler(&self, count: usize) -> Result<()> {
+        let specs: Vec<_> = (0..count).map(|_| self.filler_service()).collect();
         match self.config().source {
             Source::Manifests => {
                 (specs.chunks(SERVICES_PER_FILE)).try_for_each(|specs| self.write_manifest(specs))
@@ -45,8 +45,8 @@ impl Cluster {
         }
     }
 
-    fn crowd_member(&self) -> Spec {
-        let mut spec = self.spec("crowd");
+    fn filler_service(&self) -> Spec {
+        let mut spec = self.spec("filler");
         let first = (spec.cluster_ips.v4.to_bits() & 0xffff) * ENDPOINTS_EACH;
         spec.families(&[Family::V4])
             .ports([tcp(80)])

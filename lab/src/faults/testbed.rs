@@ -32,7 +32,7 @@ pub struct Side {
     index: usize,
 }
 
-pub struct Arena {
+pub struct Testbed {
     pub sides: Vec<Side>,
     /// Each on a node of its own, which runs no proxy. The last is in another zone.
     pub backends: Vec<Backend>,
@@ -40,7 +40,7 @@ pub struct Arena {
     pace: Duration,
 }
 
-impl Arena {
+impl Testbed {
     /// Both kernel paths beside the setup's peers. With no peer, `source` is enough.
     pub fn with_peers(setup: &Setup, source: Source) -> Result<Self> {
         let source = if setup.peers.is_empty() {
@@ -61,7 +61,7 @@ impl Arena {
         Self::build(setup, &BOTH_PATHS, Source::Manifests, Cni::Routed)
     }
 
-    /// No proxy runs until [`Arena::launch`].
+    /// No proxy runs until [`Testbed::launch`].
     pub fn build(setup: &Setup, proxies: &[Proxy], source: Source, cni: Cni) -> Result<Self> {
         let zones = BACKEND_ZONES
             .into_iter()
@@ -205,7 +205,7 @@ impl Arena {
         story: impl FnOnce() -> Result<Vec<Result<()>>>,
     ) -> Result<Vec<Finding>> {
         let results = self.under_load(case, targets, story)?;
-        Ok(judge(results, |finding, outcome| {
+        Ok(check_sides(results, |finding, outcome| {
             finding.require_no_failure();
             finding.require(outcome);
         }))
@@ -278,7 +278,7 @@ impl Side {
     }
 }
 
-pub fn judge<T>(
+pub fn check_sides<T>(
     results: Vec<(Finding, T)>,
     mut verdict: impl FnMut(&mut Finding, T),
 ) -> Vec<Finding> {
@@ -291,7 +291,8 @@ pub fn judge<T>(
 
 pub fn label(proxy: Proxy) -> &'static str {
     match proxy {
-        Proxy::Ours(SocketLb::Off) => "ebpf-proxy, packet path",
+        Proxy::Ours(SocketLb::Off) => "ebpf-proxy, tc path",
+        Proxy::Conntrack => "ebpf-proxy, conntrack path",
         Proxy::Ours(_) => "ebpf-proxy",
         Proxy::Nftables => "kube-proxy nftables",
         Proxy::Iptables => "kube-proxy iptables",

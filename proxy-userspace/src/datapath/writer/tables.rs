@@ -7,21 +7,21 @@ use proxy_common::filter::{MARK_WORDS, Mark};
 use proxy_common::net::{Ip, UDP};
 use proxy_common::service::{
     Backend, BackendKey, ClusterIp, Frontend, FrontendKey, FrontendKind, Load, Member, MemberKey,
-    PortId, RangeKey, Set,
+    RangeKey, ServicePortId, Set,
 };
 
-use super::mirror::{Mirror, UnpaddedName};
-use crate::kernel::Maps;
+use super::cache::{Cache, UnpaddedName};
+use crate::datapath::Maps;
 
 macro_rules! tables {
     ($($name:ident: $key:ty => $value:ty,)+) => {
         pub struct Tables {
-            $(pub $name: Mirror<$key, $value>,)+
+            $(pub $name: Cache<$key, $value>,)+
         }
 
         impl Tables {
             pub fn adopt(maps: &Maps) -> io::Result<Self> {
-                let mut tables = Self { $($name: Mirror::adopt(maps.$name.clone())?,)+ };
+                let mut tables = Self { $($name: Cache::adopt(maps.$name.clone())?,)+ };
                 tables.loads = tables.loads.of_counters();
                 Ok(tables)
             }
@@ -57,7 +57,7 @@ macro_rules! tables {
 // What a frontend leads to comes before the frontends, here as in every write.
 tables! {
     marks: u32 => u64,
-    names: PortId => UnpaddedName,
+    names: ServicePortId => UnpaddedName,
     ranges: RangeKey => u8,
     loads: MemberKey => Load,
     members: MemberKey => Member,
@@ -99,17 +99,17 @@ pub fn service_range_marks(range: &RangeKey) -> impl Iterator<Item = Mark> + use
 }
 
 /// The keys of a set from slot `first` on.
-pub fn slots_from(id: PortId, set: Set, first: u32) -> RangeInclusive<BackendKey> {
+pub fn slots_from(id: ServicePortId, set: Set, first: u32) -> RangeInclusive<BackendKey> {
     BackendKey::new(id, set, first)..=BackendKey::new(id, set, u32::MAX)
 }
 
-pub fn members_of(id: PortId) -> RangeInclusive<MemberKey> {
+pub fn members_of(id: ServicePortId) -> RangeInclusive<MemberKey> {
     MemberKey::turns(id)..=MemberKey::new(id, (Ip { octets: [0xff; 16] }, u16::MAX))
 }
 
 impl Tables {
     /// The keys of `owner`'s ranges. They sort by length first, so each is looked up in turn.
-    pub fn ranges_of(&self, owner: PortId) -> Vec<RangeKey> {
+    pub fn ranges_of(&self, owner: ServicePortId) -> Vec<RangeKey> {
         let mut found = Vec::new();
         let mut next = self.ranges.iter().next().map(|(key, _)| key.prefix_len);
         while let Some(prefix_len) = next {
@@ -152,7 +152,7 @@ impl Tables {
             .members
             .iter()
             .filter_map(|(key, member)| member_mark(key, member));
-        let ranges = self.ranges_of(PortId::NONE);
+        let ranges = self.ranges_of(ServicePortId::NONE);
         let mut words = vec![0; MARK_WORDS];
         for mark in frontends
             .chain(cluster_ips)

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 
 use super::Effort;
-use crate::kernel::{PinDir, Program, Programs, remove_if_present, sys};
+use crate::datapath::{PinDir, Program, Programs, remove_if_present, sys};
 
 /// The agent holds the link too, so losing the pin doesn't detach it.
 pub struct PinnedLink {

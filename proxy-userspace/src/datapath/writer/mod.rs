@@ -11,9 +11,9 @@
 //! Every step compares against what the kernel holds, so it can be repeated
 //! after an error, and picked up by the next agent after a crash.
 
+mod cache;
+mod capacity;
 mod claims;
-mod mirror;
-mod room;
 mod rows;
 mod tables;
 #[cfg(test)]
@@ -26,16 +26,16 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 use proxy_common::filter::Mark;
 use proxy_common::net::{Ip, UDP};
-use proxy_common::service::{BackendKey, ClusterIp, Load, PortId, Set};
+use proxy_common::service::{BackendKey, ClusterIp, Load, ServicePortId, Set};
 use smallvec::SmallVec;
 
-pub use mirror::{Mirror, Store};
-pub use room::Shortfall;
-pub use rows::{node_id, port_id};
+pub use cache::{Cache, Store};
+pub use capacity::Shortfall;
+pub use rows::{node_id, service_port_id};
 pub use tables::Tables;
 
+use self::cache::{UnpaddedName, Value};
 use self::claims::Claims;
-use self::mirror::{UnpaddedName, Value};
 use self::rows::PortRows;
 use self::tables::{frontend_mark, member_mark, members_of, service_range_marks, slots_from};
 use crate::model::ServiceKey;
@@ -48,10 +48,14 @@ pub struct ServiceRows {
 }
 
 impl ServiceRows {
-    /// `detour` is the same Service's plan with the ejected nodes left out.
-    pub fn new(key: &ServiceKey, plan: &ServicePlan, detour: Option<&ServicePlan>) -> Self {
+    /// `failover` is the same Service's plan with the ejected nodes left out.
+    pub fn new(key: &ServiceKey, plan: &ServicePlan, failover: Option<&ServicePlan>) -> Self {
         let port = |(index, port)| {
-            PortRows::new(key, port, detour.and_then(|detour| detour.ports.get(index)))
+            PortRows::new(
+                key,
+                port,
+                failover.and_then(|failover| failover.ports.get(index)),
+            )
         };
         Self {
             ports: plan.ports.iter().enumerate().map(port).collect(),
@@ -63,7 +67,7 @@ impl ServiceRows {
 /// What a Service has, or may have, in the kernel.
 #[derive(Default)]
 struct Holdings {
-    ports: SmallVec<[PortId; 2]>,
+    ports: SmallVec<[ServicePortId; 2]>,
     cluster_ips: SmallVec<[Ip; 1]>,
 }
 
@@ -206,8 +210,8 @@ impl Writer {
 
     /// Switches the frontends of the ports `ids`, and clears up behind them. Those
     /// that aren't among `ports` go. They are done together, as they may swap frontends.
-    fn write_ports(&mut self, ids: &[PortId], ports: &[PortRows]) -> io::Result<()> {
-        let rows_of = |id: &PortId| ports.iter().find(|port| port.id == *id);
+    fn write_ports(&mut self, ids: &[ServicePortId], ports: &[PortRows]) -> io::Result<()> {
+        let rows_of = |id: &ServicePortId| ports.iter().find(|port| port.id == *id);
         let mut keys = Vec::new();
         for id in ids {
             keys.extend(
@@ -232,7 +236,7 @@ impl Writer {
         Ok(())
     }
 
-    fn remove_leftovers(&mut self, id: PortId, port: Option<&PortRows>) -> io::Result<()> {
+    fn remove_leftovers(&mut self, id: ServicePortId, port: Option<&PortRows>) -> io::Result<()> {
         let tables = &mut self.tables;
         for set in Set::ALL {
             let count = port.map_or(0, |port| port.sets[*set as usize].backends.len());
@@ -293,7 +297,7 @@ impl Writer {
                 .inspect_err(|_| self.foreign_ips.extend(is_gone.then_some(ip)))?;
         }
         let wanted: BTreeSet<_> = ranges
-            .map(|range| rows::range_key(PortId::NONE, range))
+            .map(|range| rows::range_key(ServicePortId::NONE, range))
             .collect();
         for key in &wanted {
             service_range_marks(key).try_for_each(|mark| self.tables.mark(mark))?;
@@ -301,7 +305,7 @@ impl Writer {
         }
         let unwanted = self
             .tables
-            .ranges_of(PortId::NONE)
+            .ranges_of(ServicePortId::NONE)
             .into_iter()
             .filter(|key| !wanted.contains(key));
         unwanted
@@ -313,14 +317,14 @@ impl Writer {
     /// Removes what was adopted and belongs to no Service. Only call it once
     /// every Service has been written.
     pub fn prune(&mut self) -> io::Result<()> {
-        let stray_ips: Vec<_> = self
+        let orphaned_ips: Vec<_> = self
             .tables
             .cluster_ips
             .iter()
             .map(|(ip, _)| *ip)
             .filter(|ip| !self.cluster_ip_holders.contains_key(ip))
             .collect();
-        stray_ips
+        orphaned_ips
             .into_iter()
             .try_for_each(|ip| self.write_cluster_ip(ip))?;
 
@@ -329,7 +333,7 @@ impl Writer {
             .values()
             .flat_map(|held| &held.ports)
             .copied()
-            .chain([PortId::NONE])
+            .chain([ServicePortId::NONE])
             .collect();
         let tables = &self.tables;
         let owners = (self.claims.ports())
@@ -338,8 +342,8 @@ impl Writer {
             .chain(tables.members.iter().map(|(key, _)| key.service_port))
             .chain(tables.loads.iter().map(|(key, _)| key.service_port))
             .chain(tables.ranges.iter().map(|(key, _)| key.owner()));
-        let stray_ports: BTreeSet<_> = owners.filter(|id| !held.contains(id)).collect();
-        stray_ports
+        let orphaned_ports: BTreeSet<_> = owners.filter(|id| !held.contains(id)).collect();
+        orphaned_ports
             .into_iter()
             .try_for_each(|id| self.write_ports(&[id], &[]))?;
         self.tables.tidy_marks()

@@ -15,9 +15,9 @@ use proxy_common::node::LOOPBACK_INDEX;
 pub use follower::{Follower, Report};
 
 use self::link::PinnedLink;
-use crate::kernel::cgroup::Cgroup;
-use crate::kernel::sys::{self, AttachType, Target};
-use crate::kernel::{PinDir, Program, Programs};
+use crate::datapath::cgroup::Cgroup;
+use crate::datapath::sys::{self, AttachType, Target};
+use crate::datapath::{PinDir, Program, Programs};
 use crate::network::netlink::Netlink;
 use crate::network::{Framing, Network};
 

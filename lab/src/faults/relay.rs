@@ -19,7 +19,7 @@ const SERVICES: &str = "/api/v1/services";
 const SLICES: &str = "/apis/discovery.k8s.io/v1/endpointslices";
 const LONGEST_HOLD: Duration = Duration::from_secs(300);
 
-pub struct Front<'c> {
+pub struct Relay<'c> {
     api: &'c ControlPlane,
     listener: TcpListener,
     state: Mutex<State>,
@@ -41,7 +41,7 @@ struct Relay {
     is_mute: AtomicBool,
 }
 
-impl<'c> Front<'c> {
+impl<'c> Relay<'c> {
     pub fn new(cluster: &'c Cluster) -> Result<Self> {
         let listener = cluster
             .fabric()

@@ -9,7 +9,7 @@ use std::{io, mem};
 use bytemuck::Pod;
 use proxy_common::service::PortName;
 
-use crate::kernel::Map;
+use crate::datapath::Map;
 
 /// A kernel map, or a test's stand-in for one.
 pub trait Store<K, V>: Send {
@@ -42,7 +42,7 @@ impl<K: Pod, V: Pod> Store<K, V> for Map<K, V> {
     }
 }
 
-/// A store's value, as a mirror keeps it.
+/// A store's value, as a cache keeps it.
 pub trait Value: PartialEq {
     type Stored;
 
@@ -80,7 +80,7 @@ impl Value for UnpaddedName {
 
 /// Each entry changes here only after it has changed in the store, so any call
 /// that fails can be made again.
-pub struct Mirror<K, V: Value> {
+pub struct Cache<K, V: Value> {
     store: Box<dyn Store<K, V::Stored>>,
     entries: BTreeMap<K, V>,
     /// The kernel programs change the values, so only the keys are checked.
@@ -92,7 +92,7 @@ pub struct Mirror<K, V: Value> {
     pub(super) has_freed: bool,
 }
 
-impl<K: Copy + Ord, V: Value> Mirror<K, V> {
+impl<K: Copy + Ord, V: Value> Cache<K, V> {
     pub fn adopt(store: impl Store<K, V::Stored> + 'static) -> io::Result<Self> {
         let mut entries = Vec::new();
         store.scan(&mut |key, value| entries.push((key, V::of(value))))?;

@@ -6,7 +6,7 @@ use ipnet::IpNet;
 use proxy_common::net::{Ip, TCP, UDP};
 use proxy_common::service::{
     Backend, COMPARED_BACKENDS, Frontend, FrontendKey, FrontendKind, HASH_BUCKETS, Member,
-    MemberKey, NodeId, PortId, PortName, RangeKey, Scheduler, Set, hash_score,
+    MemberKey, NodeId, PortName, RangeKey, Scheduler, ServicePortId, Set, hash_score,
 };
 
 use crate::model::{Family, ServiceKey};
@@ -15,7 +15,7 @@ use crate::plan::{self, Policy, PortPlan, Protocol};
 /// The entries of one Service port.
 #[derive(Clone, Debug)]
 pub struct PortRows {
-    pub id: PortId,
+    pub id: ServicePortId,
     pub name: PortName,
     pub is_udp: bool,
     /// Their slot counts are filled in by [`Self::frontends`].
@@ -37,7 +37,12 @@ pub struct Slots {
 }
 
 /// A digest, so that no tenant can pick a name that collides with another's.
-pub fn port_id(service: &ServiceKey, port: &str, protocol: Protocol, family: Family) -> PortId {
+pub fn service_port_id(
+    service: &ServiceKey,
+    port: &str,
+    protocol: Protocol,
+    family: Family,
+) -> ServicePortId {
     let mut digest = ring::digest::Context::new(&ring::digest::SHA256);
     for part in [service.namespace.as_str(), service.name.as_str(), port] {
         digest.update(&(part.len() as u64).to_be_bytes());
@@ -50,8 +55,8 @@ pub fn port_id(service: &ServiceKey, port: &str, protocol: Protocol, family: Fam
         .first_chunk()
         .copied()
         .map_or(0, u64::from_be_bytes);
-    PortId {
-        id: first.max(PortId::NONE.id + 1),
+    ServicePortId {
+        id: first.max(ServicePortId::NONE.id + 1),
     }
 }
 
@@ -76,7 +81,7 @@ fn endpoint(address: SocketAddr) -> (Ip, u16) {
     (address.ip().into(), address.port())
 }
 
-pub fn range_key(owner: PortId, range: IpNet) -> RangeKey {
+pub fn range_key(owner: ServicePortId, range: IpNet) -> RangeKey {
     let mapped_bits = if range.addr().is_ipv4() { 96 } else { 0 };
     RangeKey::new(
         owner,
@@ -86,13 +91,13 @@ pub fn range_key(owner: PortId, range: IpNet) -> RangeKey {
 }
 
 impl PortRows {
-    /// `detour` is the same port's plan with the ejected nodes left out.
-    pub fn new(service: &ServiceKey, port: &PortPlan, detour: Option<&PortPlan>) -> Self {
-        let id = port_id(service, port.name.as_str(), port.protocol, port.family);
-        let sets = sets(id, port, detour);
+    /// `failover` is the same port's plan with the ejected nodes left out.
+    pub fn new(service: &ServiceKey, port: &PortPlan, failover: Option<&PortPlan>) -> Self {
+        let id = service_port_id(service, port.name.as_str(), port.protocol, port.family);
+        let sets = sets(id, port, failover);
         let is_udp = port.protocol == Protocol::Udp;
         let members = if is_udp || port.affinity_seconds.is_some() {
-            members(id, detour.unwrap_or(port), &sets)
+            members(id, failover.unwrap_or(port), &sets)
         } else {
             Vec::new()
         };
@@ -139,7 +144,7 @@ impl PortRows {
     }
 
     pub fn frontends(&self) -> impl Iterator<Item = (FrontendKey, Frontend)> + Clone {
-        let [cluster_backends, local_backends, detour_backends] =
+        let [cluster_backends, local_backends, failover_backends] =
             self.sets.each_ref().map(|set| set.backends.len() as u32);
         self.frontends.iter().map(move |(key, frontend)| {
             (
@@ -147,7 +152,7 @@ impl PortRows {
                 Frontend {
                     cluster_backends,
                     local_backends,
-                    detour_backends,
+                    failover_backends,
                     ..*frontend
                 },
             )
@@ -159,7 +164,11 @@ impl PortRows {
     }
 }
 
-fn frontend_row(id: PortId, port: &PortPlan, frontend: &plan::Frontend) -> (FrontendKey, Frontend) {
+fn frontend_row(
+    id: ServicePortId,
+    port: &PortPlan,
+    frontend: &plan::Frontend,
+) -> (FrontendKey, Frontend) {
     let key = FrontendKey::new(protocol_number(port.protocol), endpoint(frontend.address));
     let local = port
         .backends
@@ -184,7 +193,7 @@ fn frontend_row(id: PortId, port: &PortPlan, frontend: &plan::Frontend) -> (Fron
 }
 
 /// Only the sets that some frontend can use are filled.
-fn sets(id: PortId, port: &PortPlan, detour: Option<&PortPlan>) -> [Vec<Backend>; 3] {
+fn sets(id: ServicePortId, port: &PortPlan, failover: Option<&PortPlan>) -> [Vec<Backend>; 3] {
     let row = |backend: &plan::Backend| Backend {
         tag: Backend::tag_of(id),
         port: backend.address.port(),
@@ -214,17 +223,21 @@ fn sets(id: PortId, port: &PortPlan, detour: Option<&PortPlan>) -> [Vec<Backend>
     });
     let in_cluster = |backend: &plan::Backend| uses_cluster && backend.in_cluster_set;
     let cluster = collect(port, &in_cluster);
-    let detour = detour
-        .map(|detour| collect(detour, &in_cluster))
-        .filter(|detour| *detour != cluster);
+    let failover = failover
+        .map(|failover| collect(failover, &in_cluster))
+        .filter(|failover| *failover != cluster);
     [
         cluster,
         collect(port, &|backend| uses_local && backend.in_local_set),
-        detour.unwrap_or_default(),
+        failover.unwrap_or_default(),
     ]
 }
 
-fn members(id: PortId, port: &PortPlan, sets: &[Vec<Backend>; 3]) -> Vec<(MemberKey, Member)> {
+fn members(
+    id: ServicePortId,
+    port: &PortPlan,
+    sets: &[Vec<Backend>; 3],
+) -> Vec<(MemberKey, Member)> {
     let blank = Member {
         protocol: protocol_number(port.protocol),
         ..Member::default()

@@ -1,10 +1,10 @@
 //! Whether a Service fits in the tables, and what is left of one that doesn't.
 
-use proxy_common::service::{PortId, Set};
+use proxy_common::service::{ServicePortId, Set};
 
 use super::tables::slots_from;
 use super::{ServiceRows, Writer};
-use crate::kernel::Table;
+use crate::datapath::Table;
 
 /// A table is too small for a Service.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -60,7 +60,7 @@ impl Writer {
     }
 
     /// One past the last slot of a set.
-    fn slots_held(&self, port: PortId, set: Set) -> usize {
+    fn slots_held(&self, port: ServicePortId, set: Set) -> usize {
         self.tables
             .backends
             .range(slots_from(port, set, 0))

@@ -1,13 +1,16 @@
 //! The kernel programs and their maps: loading, pinning and adopting them.
 
+pub mod attach;
 mod capacity;
 pub mod cgroup;
 mod flows;
+pub mod handover;
 mod load;
 mod map;
 mod maps;
 mod pins;
 pub mod sys;
+pub mod writer;
 
 use nix::time::{ClockId, clock_gettime};
 use proxy_common::time::Moment;

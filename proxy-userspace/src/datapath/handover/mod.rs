@@ -13,10 +13,10 @@ use bytemuck::Pod;
 use proxy_common::flow::{Flow, FlowKind, Form, Timeouts};
 use proxy_common::net::{TCP, UDP};
 use proxy_common::node::Signal;
-use proxy_common::service::{MemberKey, PortId};
+use proxy_common::service::{MemberKey, ServicePortId};
 
 use self::conntrack::{Conntrack, Entry};
-use crate::kernel::{Map, Maps};
+use crate::datapath::{Map, Maps};
 
 /// For handshakes and UDP replies that are on their way.
 const DRAIN: Duration = Duration::from_secs(1);
@@ -55,7 +55,7 @@ fn move_udp_flows(
     timeouts: &Timeouts,
     mut flows: Vec<Flow>,
 ) -> Result<()> {
-    let now = crate::kernel::now();
+    let now = crate::datapath::now();
     flows.retain(|flow| flow.protocol == UDP);
     // That moment is shortest for the last, which should be those that go on sending.
     flows.sort_by_key(Flow::is_live);
@@ -85,7 +85,7 @@ fn move_udp_flows(
 fn move_connections(maps: &Maps, conntrack: &mut Conntrack, timeouts: &Timeouts) -> Result<()> {
     maps.lease(Signal::HoldAll)?;
     let mut flows = service_flows(maps)?;
-    let now = crate::kernel::now();
+    let now = crate::datapath::now();
     flows.retain(|flow| {
         flow.protocol == TCP
             && flow.is_answered()
@@ -157,7 +157,9 @@ fn end_flows(maps: &Maps) -> io::Result<()> {
 
 fn service_flows(maps: &Maps) -> io::Result<Vec<Flow>> {
     let mut flows = Vec::new();
-    maps.scan_flows(|flow| flows.extend((flow.service_port != PortId::NONE).then_some(flow)))?;
+    maps.scan_flows(|flow| {
+        flows.extend((flow.service_port != ServicePortId::NONE).then_some(flow))
+    })?;
     Ok(flows)
 }
 

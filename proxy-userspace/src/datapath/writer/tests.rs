@@ -13,12 +13,12 @@ use proxy_common::filter::MARK_WORDS;
 use proxy_common::service::{Backend, Frontend, FrontendKey, HASH_BUCKETS, MemberKey};
 
 use super::*;
-use crate::kernel::Table;
+use crate::datapath::Table;
 use crate::model::{Family, Name};
 use crate::plan::{self, FrontendKind, Policy, PortPlan, Protocol, Scheduler};
 
 type Rows = BTreeMap<Vec<u8>, Vec<u8>>;
-type Reach = BTreeSet<(PortId, Backend)>;
+type Reach = BTreeSet<(ServicePortId, Backend)>;
 
 #[derive(Default)]
 struct Kernel {
@@ -149,20 +149,20 @@ impl Shared {
         self.0.lock().unwrap()
     }
 
-    fn mirror<K: Pod + Ord, V: Value<Stored: Pod>>(&self, name: &'static str) -> Mirror<K, V> {
-        Mirror::adopt(Fake(self.clone(), name)).unwrap()
+    fn cache<K: Pod + Ord, V: Value<Stored: Pod>>(&self, name: &'static str) -> Cache<K, V> {
+        Cache::adopt(Fake(self.clone(), name)).unwrap()
     }
 
     fn writer(&self) -> Writer {
         Writer::new(Tables {
-            marks: self.mirror("marks"),
-            names: self.mirror("names"),
-            ranges: self.mirror("ranges"),
-            loads: self.mirror("loads").of_counters(),
-            members: self.mirror("members"),
-            backends: self.mirror("backends"),
-            services: self.mirror("services"),
-            cluster_ips: self.mirror("cluster_ips"),
+            marks: self.cache("marks"),
+            names: self.cache("names"),
+            ranges: self.cache("ranges"),
+            loads: self.cache("loads").of_counters(),
+            members: self.cache("members"),
+            backends: self.cache("backends"),
+            services: self.cache("services"),
+            cluster_ips: self.cache("cluster_ips"),
         })
     }
 
@@ -384,9 +384,15 @@ fn a_cluster_ip_keeps_its_frontend_from_a_service_that_names_it_as_external() {
             .unwrap()
             .service_port
     };
-    assert_eq!(owner(), port_id(&key(1), "http", Protocol::Tcp, Family::V4));
+    assert_eq!(
+        owner(),
+        service_port_id(&key(1), "http", Protocol::Tcp, Family::V4)
+    );
     apply(&mut writer, 1, None).unwrap();
-    assert_eq!(owner(), port_id(&key(0), "http", Protocol::Tcp, Family::V4));
+    assert_eq!(
+        owner(),
+        service_port_id(&key(0), "http", Protocol::Tcp, Family::V4)
+    );
 }
 
 #[test]

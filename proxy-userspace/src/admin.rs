@@ -20,9 +20,9 @@ use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt};
 use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::{mpsc, oneshot};
 
+use crate::datapath::writer::service_port_id;
 use crate::model::{Model, ServiceKey};
 use crate::plan::{self, Verdict};
-use crate::writer::port_id;
 
 const PATIENCE: Duration = Duration::from_secs(2);
 const LONGEST_QUESTION: u64 = 4096;
@@ -105,9 +105,9 @@ pub fn ask(pin_dir: &Path, question: &Question) -> Result<Answer> {
 }
 
 /// A question that waits for the agent's loop, which owns the model.
-pub struct Inquiry(Question, oneshot::Sender<Answer>);
+pub struct Request(Question, oneshot::Sender<Answer>);
 
-impl Inquiry {
+impl Request {
     pub fn answer(self, model: &Model) {
         let Self(question, reply) = self;
         let key = question
@@ -137,7 +137,7 @@ fn explain(model: &Model, key: &ServiceKey) -> Option<ServiceAnswer> {
         local_set: endpoint.local_set.into(),
     };
     let port = |port: plan::PortExplanation| {
-        let id = port_id(key, port.name.as_str(), port.protocol, port.family).id;
+        let id = service_port_id(key, port.name.as_str(), port.protocol, port.family).id;
         (id, port.endpoints.into_iter().map(endpoint).collect())
     };
     let notices = plan::plan(service, slices, model.facts()).notices;
@@ -151,8 +151,8 @@ fn explain(model: &Model, key: &ServiceKey) -> Option<ServiceAnswer> {
 }
 
 /// Serving doesn't depend on the socket, so one that can't be had is only tried again.
-pub fn listen(pin_dir: PathBuf) -> mpsc::Receiver<Inquiry> {
-    let (sender, inquiries) = mpsc::channel(1);
+pub fn listen(pin_dir: PathBuf) -> mpsc::Receiver<Request> {
+    let (sender, requests) = mpsc::channel(1);
     tokio::spawn(async move {
         let mut is_reported = false;
         while let Err(error) = accept_all(&pin_dir, &sender).await {
@@ -162,10 +162,10 @@ pub fn listen(pin_dir: PathBuf) -> mpsc::Receiver<Inquiry> {
             tokio::time::sleep(PATIENCE).await;
         }
     });
-    inquiries
+    requests
 }
 
-async fn accept_all(pin_dir: &Path, agent: &mpsc::Sender<Inquiry>) -> io::Result<()> {
+async fn accept_all(pin_dir: &Path, agent: &mpsc::Sender<Request>) -> io::Result<()> {
     let address = unix::SocketAddr::from_abstract_name(socket_name(pin_dir)?)?;
     let listener = unix::UnixListener::bind_addr(&address)?;
     listener.set_nonblocking(true)?;
@@ -182,14 +182,14 @@ async fn accept_all(pin_dir: &Path, agent: &mpsc::Sender<Inquiry>) -> io::Result
     Ok(())
 }
 
-async fn converse(mut stream: UnixStream, agent: mpsc::Sender<Inquiry>) -> Result<()> {
+async fn converse(mut stream: UnixStream, agent: mpsc::Sender<Request>) -> Result<()> {
     let mut line = String::new();
     tokio::io::BufReader::new((&mut stream).take(LONGEST_QUESTION))
         .read_line(&mut line)
         .await?;
     let (reply, answer) = oneshot::channel();
-    let inquiry = Inquiry(serde_json::from_str(&line)?, reply);
-    ensure!(agent.send(inquiry).await.is_ok(), "the agent is stopping");
+    let request = Request(serde_json::from_str(&line)?, reply);
+    ensure!(agent.send(request).await.is_ok(), "the agent is stopping");
     Ok(stream
         .write_all(&serde_json::to_vec(&answer.await?)?)
         .await?)

@@ -7,8 +7,8 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use proxy_common::service::NodeId;
 use proxy_common::time::Moment;
 
-use crate::kernel::Maps;
-use crate::kernel::sys::SharedWords;
+use crate::datapath::Maps;
+use crate::datapath::sys::SharedWords;
 
 /// The `handshakes` map, in this process's memory. Each cell is a
 /// [`Handshake`](proxy_common::node::Handshake).
