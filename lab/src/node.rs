@@ -12,7 +12,7 @@ use crate::addresses::{self, Sequence};
 use crate::cluster::Site;
 use crate::process::read_log;
 use crate::{BACKEND_PORT, Backend, Cni, Host, Launch, Process, Proxy};
-use crate::{cgroup, cni, lock, proxy, witness};
+use crate::{cgroup, cni, lock, proxy, sync_marker};
 
 /// Like a hardened node, this drops whatever conntrack can't place in a connection. A proxy that
 /// shows netfilter only one direction of a flow fails here.

@@ -31,12 +31,12 @@ struct State {
     throttles: bool,
     /// For a collection, the oldest version that a watch may start at.
     oldest: Vec<(&'static str, u64)>,
-    watches: Vec<Arc<Relay>>,
+    watches: Vec<Arc<Response>>,
     misdeeds: usize,
 }
 
 /// One response on its way to a proxy.
-struct Relay {
+struct Response {
     client: TcpStream,
     is_mute: AtomicBool,
 }
@@ -125,12 +125,12 @@ impl<'c> Relay<'c> {
         let request = head
             .first()
             .and_then(|line| line.strip_prefix("GET ")?.split(' ').next());
-        let relay = Arc::new(Relay {
+        let response = Arc::new(Response {
             client,
             is_mute: AtomicBool::new(false),
         });
         let Some(path) = request else {
-            return relay.send_whole(405, &status(405, "MethodNotAllowed"));
+            return response.send_whole(405, &status(405, "MethodNotAllowed"));
         };
         let is_watch = parameter(path, "watch") == Some("true");
         let version = parameter(path, "resourceVersion").and_then(|text| text.parse::<u64>().ok());
@@ -145,32 +145,32 @@ impl<'c> Relay<'c> {
             });
         state.misdeeds += usize::from(state.throttles || is_gone || is_held);
         if state.throttles {
-            return relay.send_whole(429, &status(429, "TooManyRequests"));
+            return response.send_whole(429, &status(429, "TooManyRequests"));
         } else if is_gone {
-            return relay.send_whole(
+            return response.send_whole(
                 200,
                 &json!({"type": "ERROR", "object": status(410, "Expired")}),
             );
         } else if is_watch {
-            state.watches.push(relay.clone());
+            state.watches.push(response.clone());
         }
         drop(state);
 
         let (code, body) = self.api.stream(path)?;
-        relay.send_head(code)?;
+        response.send_head(code)?;
         let hold = self.holds_slices.clone();
         thread::spawn(move || {
             if is_held {
-                relay.send_in_halves(body, &hold)
+                response.send_in_halves(body, &hold)
             } else {
-                relay.send_all(body)
+                response.send_all(body)
             }
         });
         Ok(())
     }
 }
 
-impl Relay {
+impl Response {
     fn send_head(&self, code: u16) -> Result<()> {
         let head = format!(
             "HTTP/1.1 {code} \r\nContent-Type: application/json\r\nRetry-After: 1\r\n\
