@@ -61,7 +61,7 @@ pub fn settings(
         .iter_mut()
         .zip(&config.mesh_ports)
         .for_each(|(slot, port)| *slot = *port);
-    let snat = &config.snat_ports;
+    let snat = config.snat_ports.clone().unwrap_or(1024..=29999);
     Ok(Settings {
         pods_v4,
         pods_v6,

@@ -95,6 +95,7 @@ fn plan(backend: SocketAddr) -> ServicePlan {
         has_endpoints: true,
         affinity_seconds: None,
         scheduler: Scheduler::Random,
+        conntrack_only: false,
     };
     ServicePlan {
         ports: vec![port],

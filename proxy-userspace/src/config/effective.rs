@@ -35,6 +35,7 @@ impl Config {
         let mut node_port_addresses = texts(&self.node_port_addresses.cidrs);
         node_port_addresses.extend(self.node_port_addresses.primary.then(|| "primary".into()));
         let sync_period = seconds(self.sync_period);
+        let masquerade_bit = self.masquerade_mark.trailing_zeros();
         json!({
             "apiVersion": API_VERSION,
             "kind": KIND,
@@ -58,6 +59,7 @@ impl Config {
             "iptables": {
                 "localhostNodePorts": self.node_port_addresses.loopback,
                 "masqueradeAll": self.masquerade_all,
+                "masqueradeBit": masquerade_bit,
                 "syncPeriod": sync_period,
             },
             "ipvs": {"scheduler": self.scheduler.to_string(), "syncPeriod": sync_period},
@@ -71,7 +73,11 @@ impl Config {
                 Mode::Nftables => "nftables",
                 Mode::Ipvs => "ipvs",
             },
-            "nftables": {"masqueradeAll": self.masquerade_all, "syncPeriod": sync_period},
+            "nftables": {
+                "masqueradeAll": self.masquerade_all,
+                "masqueradeBit": masquerade_bit,
+                "syncPeriod": sync_period,
+            },
             "nodePortAddresses": node_port_addresses,
             "oomScoreAdj": self.oom_score_adj,
         })

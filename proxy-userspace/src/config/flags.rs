@@ -40,13 +40,17 @@ pub struct Flags {
     #[arg(long, value_enum, default_value_t)]
     pub socket_lb: SocketLb,
 
+    /// Whether pods' ClusterIP packets are translated on their own devices
+    #[arg(long, value_enum, default_value_t)]
+    pub tc_lb: TcLb,
+
     /// Outbound ports of mesh sidecars, at most 4; a pod that listens on one keeps its Service addresses
     #[arg(long, value_name = "PORTS", default_value = "15001,4140")]
     pub mesh_ports: String,
 
-    /// Source ports for masqueraded connections; best kept clear of the ephemeral ports and NodePorts
-    #[arg(long, value_name = "FIRST-LAST", default_value = "1024-29999", value_parser = values::port_range)]
-    pub snat_port_range: std::ops::RangeInclusive<u16>,
+    /// Source ports for masqueraded connections [default: any]
+    #[arg(long, value_name = "FIRST-LAST", value_parser = values::port_range)]
+    pub snat_port_range: Option<std::ops::RangeInclusive<u16>>,
 
     /// Serve only the externalIPs inside these CIDRs [default: all]
     #[arg(long, value_name = "CIDRS", value_delimiter = ',', value_parser = values::cidr)]
@@ -104,7 +108,16 @@ pub enum SocketLb {
     All,
     /// Only the node's
     Host,
-    /// Nobody's: everything takes the packet path
+    /// Nobody's: their packets are translated instead
+    Off,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum)]
+pub enum TcLb {
+    /// Where only the destination has to change
+    #[default]
+    On,
+    /// Never: conntrack translates them
     Off,
 }
 

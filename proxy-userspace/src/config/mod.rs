@@ -11,6 +11,7 @@ mod tests;
 mod values;
 
 use std::net::{IpAddr, SocketAddr};
+use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -18,7 +19,7 @@ use http::Uri;
 use ipnet::IpNet;
 use proxy_common::service::Scheduler;
 
-pub use flags::{Flags, SocketLb};
+pub use flags::{Flags, SocketLb, TcLb};
 pub use node_ports::NodePortAddresses;
 
 use crate::document;
@@ -39,10 +40,15 @@ pub struct Config {
     pub bind_hard_fail: bool,
     /// The kube-proxy mode whose defaults were taken.
     pub mode: Mode,
+    /// kube-proxy's nftables mode drops unallocated ServiceCIDR addresses and leaves iptables'
+    /// FORWARD chain alone. Its other modes do the opposite.
+    pub is_nftables_mode: bool,
     pub cluster_cidrs: Vec<IpNet>,
     pub detect_local: DetectLocal,
     pub node_port_addresses: NodePortAddresses,
     pub masquerade_all: bool,
+    /// The one bit of a packet's mark that asks for masquerade.
+    pub masquerade_mark: u32,
     pub sync_period: Duration,
     pub conntrack: Conntrack,
     pub oom_score_adj: i32,
@@ -51,8 +57,10 @@ pub struct Config {
     pub cgroup_root: Option<PathBuf>,
     pub pin_dir: PathBuf,
     pub socket_lb: SocketLb,
+    pub tc_lb: bool,
     pub mesh_ports: Vec<u16>,
-    pub snat_ports: std::ops::RangeInclusive<u16>,
+    /// Bounds the source ports of masqueraded connections. `None` leaves the choice to netfilter.
+    pub snat_ports: Option<RangeInclusive<u16>>,
     pub external_ip_allowlist: Option<Vec<IpNet>>,
     pub scheduler: Scheduler,
     pub node_ejection: bool,

@@ -37,6 +37,19 @@ impl NodePortAddresses {
         Ok(parsed)
     }
 
+    /// Whether no address is ruled out in either family. Loopback has its own rule, in `loopback`.
+    pub fn serves_everywhere(&self) -> bool {
+        Family::ALL.into_iter().all(|family| {
+            let mut listed = self.listed(family).peekable();
+            (listed.peek().is_none() && !self.primary) || listed.any(|cidr| cidr.prefix_len() == 0)
+        })
+    }
+
+    fn listed(&self, family: Family) -> impl Iterator<Item = IpNet> {
+        let cidrs = self.cidrs.iter().copied();
+        cidrs.filter(move |cidr| Family::of(cidr.addr()) == family)
+    }
+
     /// Whether `ip`, an address of this node, serves NodePorts.
     pub fn serves(&self, ip: IpAddr, primary_ips: &PerFamily<Option<IpAddr>>) -> bool {
         if ip.is_loopback() && !(self.loopback && ip.is_ipv4()) {
@@ -46,12 +59,7 @@ impl NodePortAddresses {
         let primary = primary_ips[family]
             .filter(|_| self.primary)
             .map(IpNet::from);
-        let listed = self
-            .cidrs
-            .iter()
-            .copied()
-            .filter(|cidr| Family::of(cidr.addr()) == family);
-        let mut entries = listed.chain(primary).peekable();
+        let mut entries = self.listed(family).chain(primary).peekable();
         // A family with no entry is unrestricted.
         entries.peek().is_none() || entries.any(|cidr| cidr.contains(&ip))
     }

@@ -11,7 +11,7 @@ use super::settings::Settings;
 use super::values::{self, boolean, count, duration, text};
 use super::{
     Action, ApiConfig, Config, Conntrack, DetectLocal, Flags, MAX_MESH_PORTS, Mode,
-    NodePortAddresses, SourceConfig,
+    NodePortAddresses, SourceConfig, TcLb,
 };
 use crate::logging::{LogFormat, Logging};
 
@@ -74,12 +74,14 @@ impl Config {
                 .get("bindAddressHardFail", boolean)?
                 .unwrap_or(false),
             mode,
+            is_nftables_mode: mode == Mode::Nftables,
             cluster_cidrs: settings
                 .get("clusterCIDR", values::cidr_per_family)?
                 .unwrap_or_default(),
             detect_local: detect_local(settings)?,
             node_port_addresses: node_port_addresses(settings, mode)?,
             masquerade_all: settings.get(masquerade_field, boolean)?.unwrap_or(false),
+            masquerade_mark: masquerade_mark(settings, mode)?,
             sync_period: sync_period.unwrap_or(Duration::from_secs(30)),
             conntrack: conntrack(settings)?,
             oom_score_adj: oom_score_adj(settings)?,
@@ -87,6 +89,7 @@ impl Config {
             cgroup_root: flags.cgroup_root.clone(),
             pin_dir: flags.pin_dir.clone(),
             socket_lb: flags.socket_lb,
+            tc_lb: flags.tc_lb == TcLb::On,
             mesh_ports: mesh_ports(&flags.mesh_ports)?,
             snat_ports: flags.snat_port_range.clone(),
             external_ip_allowlist: flags.external_ip_allowlist.clone(),
@@ -219,6 +222,19 @@ fn node_port_addresses(settings: &Settings, mode: Mode) -> Result<NodePortAddres
         Mode::Ipvs => {}
     }
     Ok(addresses)
+}
+
+fn masquerade_mark(settings: &Settings, mode: Mode) -> Result<u32> {
+    let field = match mode {
+        Mode::Nftables => "nftables.masqueradeBit",
+        Mode::Iptables | Mode::Ipvs => "iptables.masqueradeBit",
+    };
+    let mark = |text: &str| {
+        let bit = text.parse().ok();
+        bit.and_then(|bit| 1u32.checked_shl(bit))
+            .ok_or("expected 0 to 31")
+    };
+    Ok(settings.get(field, mark)?.unwrap_or(1 << 14))
 }
 
 fn conntrack(settings: &Settings) -> Result<Conntrack> {

@@ -65,7 +65,7 @@ fn the_effective_configuration_reads_back_the_same() {
     for line in [
         "",
         "--proxy-mode nftables --masquerade-all --iptables-sync-period 1m30.5s --oom-score-adj -5 --log-format json",
-        "--proxy-mode=ipvs --ipvs-scheduler=mh --bind-address=:: --metrics-bind-address= --conntrack-max-per-core=0",
+        "--proxy-mode=ipvs --ipvs-scheduler=mh --bind-address=:: --metrics-bind-address= --conntrack-max-per-core=0 --iptables-masquerade-bit=31",
         "--detect-local-mode BridgeInterface --pod-bridge-interface cni0 --nodeport-addresses primary,localhost",
     ] {
         let config = from_flags(line).unwrap();
@@ -94,6 +94,9 @@ fn a_wrong_value_names_its_flag_or_field() {
         "--master=https://a:port",
         "--external-ip-allowlist=10.0.0.1",
         "--max-flows=0",
+        "--tc-lb=maybe",
+        "--iptables-masquerade-bit=32",
+        "--iptables-masquerade-bit=-1",
     ] {
         let error = from_flags(line).unwrap_err().to_string();
         assert!(error.contains(line.split('=').next().unwrap()), "{error}");
@@ -118,6 +121,44 @@ fn a_wrong_value_names_its_flag_or_field() {
     ] {
         let error = format!("{:#}", from_file(&text, "").unwrap_err());
         assert!(error.contains(expected), "{error}");
+    }
+}
+
+#[test]
+fn the_masquerade_bit_is_that_of_the_mode() {
+    let bits = "iptables: {masqueradeBit: 0}\nnftables: {masqueradeBit: 20}";
+    for (mode, expected) in [("iptables", 1), ("ipvs", 1), ("nftables", 1 << 20)] {
+        let config = from_file(&format!("{HEADER}mode: {mode}\n{bits}"), "").unwrap();
+        assert_eq!(config.masquerade_mark, expected, "{mode}");
+        assert_eq!(config.is_nftables_mode, mode == "nftables");
+    }
+    let mark = |line| from_flags(line).unwrap().masquerade_mark;
+    assert_eq!(mark(""), 0x4000);
+    assert_eq!(mark("--iptables-masquerade-bit 3"), 8);
+}
+
+#[test]
+fn the_tc_path_is_on_and_masquerade_unbounded_unless_asked() {
+    let settings = |line| from_flags(line).map(|c| (c.tc_lb, c.snat_ports)).unwrap();
+    assert_eq!(settings(""), (true, None));
+    assert_eq!(
+        settings("--tc-lb off --snat-port-range 2000-2999"),
+        (false, Some(2000..=2999))
+    );
+}
+
+#[test]
+fn node_ports_are_everywhere_only_if_neither_family_is_restricted() {
+    for (line, expected) in [
+        ("", true),
+        ("--nodeport-addresses 0.0.0.0/0", true),
+        ("--nodeport-addresses all,primary", true),
+        ("--nodeport-addresses 0.0.0.0/0,primary", false),
+        ("--nodeport-addresses fd00::/64", false),
+        ("--proxy-mode nftables", false),
+    ] {
+        let rule = from_flags(line).unwrap().node_port_addresses;
+        assert_eq!(rule.serves_everywhere(), expected, "{line}");
     }
 }
 

@@ -11,6 +11,7 @@ use super::{Family, Name, NodeName, PerFamily};
 pub enum Protocol {
     Tcp,
     Udp,
+    Sctp,
 }
 
 impl fmt::Display for Protocol {
@@ -18,6 +19,7 @@ impl fmt::Display for Protocol {
         f.write_str(match self {
             Self::Tcp => "TCP",
             Self::Udp => "UDP",
+            Self::Sctp => "SCTP",
         })
     }
 }
@@ -45,6 +47,8 @@ pub struct Service {
     pub health_check_port: Option<u16>,
     /// The `ebpf-proxy/scheduler` annotation.
     pub scheduler: Option<Name>,
+    /// The `ebpf-proxy/datapath` annotation.
+    pub datapath: Option<Name>,
     /// Entries that were left out because they can't be parsed.
     pub invalid: Box<[InvalidValue]>,
 }
@@ -52,8 +56,7 @@ pub struct Service {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ServicePort {
     pub name: Name,
-    /// `None` is SCTP, which is not proxied.
-    pub protocol: Option<Protocol>,
+    pub protocol: Protocol,
     pub port: u16,
     pub node_port: Option<u16>,
 }
@@ -77,8 +80,7 @@ pub struct Slice {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct SlicePort {
     pub name: Name,
-    /// `None` is SCTP.
-    pub protocol: Option<Protocol>,
+    pub protocol: Protocol,
     pub port: u16,
 }
 

@@ -22,7 +22,7 @@ pub fn service() -> Service {
         cluster_ips: PerFamily::first_of(list("10.96.0.1")),
         ports: [ServicePort {
             name: "http".into(),
-            protocol: Some(Protocol::Tcp),
+            protocol: Protocol::Tcp,
             port: 80,
             node_port: None,
         }]
@@ -39,7 +39,7 @@ pub fn slice(name: &str, endpoints: &str) -> Slice {
         family: Family::V4,
         ports: [SlicePort {
             name: "http".into(),
-            protocol: Some(Protocol::Tcp),
+            protocol: Protocol::Tcp,
             port: 8080,
         }]
         .into(),

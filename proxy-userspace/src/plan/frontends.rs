@@ -65,7 +65,7 @@ impl<'a> Addresses<'a> {
         {
             let address = SocketAddr::new(ip, port.port);
             // With the API connection captured, the agent could never learn of the correction.
-            if port.protocol == Some(Protocol::Tcp) && self.facts.api_servers.contains(&address) {
+            if port.protocol == Protocol::Tcp && self.facts.api_servers.contains(&address) {
                 notices.push(Notice::CapturesApiServer(address));
             } else {
                 frontends.push(self.frontend(kind, address));

@@ -21,7 +21,7 @@ pub use notice::Notice;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct ServicePlan {
-    /// Present even when no port can be proxied, so that undefined ports can be refused.
+    /// Kept apart from the ports, so that undefined ports can be refused.
     pub cluster_ips: Vec<IpAddr>,
     pub ports: Vec<PortPlan>,
     pub health_check: Option<HealthCheck>,
@@ -42,6 +42,8 @@ pub struct PortPlan {
     pub has_endpoints: bool,
     pub affinity_seconds: Option<u32>,
     pub scheduler: Scheduler,
+    /// The socket and tc paths must leave this port to conntrack.
+    pub conntrack_only: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -107,24 +109,24 @@ pub fn plan(service: &Service, slices: &[Slice], facts: &NodeFacts) -> ServicePl
         .cloned()
         .map(Notice::Invalid)
         .collect();
-    let sctp_ports = service.ports.iter().filter(|port| port.protocol.is_none());
-    notices.extend(sctp_ports.map(|port| Notice::SctpUnsupported { port: port.port }));
+    let conntrack_only = conntrack_only(service, &mut notices);
     let scheduler = scheduler(service, facts, &mut notices);
     let addresses = Addresses::admit(service, facts, &mut notices);
 
     let ports = proxied_ports(service)
-        .map(|(cluster_ip, port, protocol)| {
+        .map(|(cluster_ip, port)| {
             let family = Family::of(cluster_ip);
             let selection = Selection::new(port, family, slices, facts);
             PortPlan {
                 name: port.name.clone(),
-                protocol,
+                protocol: port.protocol,
                 family,
                 frontends: addresses.frontends(cluster_ip, port, &mut notices),
                 backends: selection.backends(),
                 has_endpoints: selection.has_endpoints(),
                 affinity_seconds: service.affinity_seconds,
                 scheduler,
+                conntrack_only,
             }
         })
         .collect();
@@ -140,12 +142,12 @@ pub fn plan(service: &Service, slices: &[Slice], facts: &NodeFacts) -> ServicePl
 /// The reasons behind [`plan`]'s sets, in the order of its ports.
 pub fn explain(service: &Service, slices: &[Slice], facts: &NodeFacts) -> Vec<PortExplanation> {
     proxied_ports(service)
-        .map(|(cluster_ip, port, protocol)| {
+        .map(|(cluster_ip, port)| {
             let family = Family::of(cluster_ip);
             let endpoints = Selection::new(port, family, slices, facts).explain();
             PortExplanation {
                 name: port.name.clone(),
-                protocol,
+                protocol: port.protocol,
                 family,
                 endpoints,
             }
@@ -154,13 +156,22 @@ pub fn explain(service: &Service, slices: &[Slice], facts: &NodeFacts) -> Vec<Po
 }
 
 /// A family without a ClusterIP has no frontend of any kind.
-fn proxied_ports(service: &Service) -> impl Iterator<Item = (IpAddr, &ServicePort, Protocol)> {
-    service.cluster_ips.ips().flat_map(|cluster_ip| {
-        service
-            .ports
-            .iter()
-            .filter_map(move |port| Some((cluster_ip, port, port.protocol?)))
-    })
+fn proxied_ports(service: &Service) -> impl Iterator<Item = (IpAddr, &ServicePort)> {
+    service
+        .cluster_ips
+        .ips()
+        .flat_map(|cluster_ip| service.ports.iter().map(move |port| (cluster_ip, port)))
+}
+
+fn conntrack_only(service: &Service, notices: &mut Vec<Notice>) -> bool {
+    let Some(name) = &service.datapath else {
+        return false;
+    };
+    let is_known = name.as_str() == "conntrack";
+    if !is_known {
+        notices.push(Notice::UnknownDatapath(name.clone()));
+    }
+    is_known
 }
 
 fn scheduler(service: &Service, facts: &NodeFacts, notices: &mut Vec<Notice>) -> Scheduler {

@@ -8,20 +8,17 @@ use crate::model::{InvalidValue, Name};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Notice {
-    SctpUnsupported { port: u16 },
     Invalid(InvalidValue),
     NotAllowed(IpAddr),
     SpecialAddress(IpAddr),
     CapturesApiServer(SocketAddr),
     UnknownScheduler { name: Name, fallback: Scheduler },
+    UnknownDatapath(Name),
 }
 
 impl fmt::Display for Notice {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::SctpUnsupported { port } => {
-                write!(f, "port {port} is skipped: SCTP is unsupported")
-            }
             Self::Invalid(InvalidValue { field, value }) => {
                 write!(f, "{field} {value:?} is skipped: it is not valid")
             }
@@ -44,6 +41,10 @@ impl fmt::Display for Notice {
                 f,
                 "scheduler {name:?} is not one of random, round-robin, least-connection and maglev: \
                  using {fallback}"
+            ),
+            Self::UnknownDatapath(name) => write!(
+                f,
+                "ebpf-proxy/datapath {name:?} is ignored: the only value is conntrack"
             ),
         }
     }

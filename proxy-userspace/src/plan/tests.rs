@@ -166,7 +166,7 @@ fn slices_join_by_port_name_protocol_and_family() {
     ];
     slices[1].ports[0].port = 9090;
     slices[2].ports[0].name = "other".into();
-    slices[3].ports[0].protocol = Some(Protocol::Udp);
+    slices[3].ports[0].protocol = Protocol::Udp;
     slices[4].family = Family::V6;
     let port = plan(&service(), &slices, &facts()).ports.remove(0);
     let addresses: Box<[_]> = port.backends.iter().map(|b| b.address).collect();
@@ -263,13 +263,36 @@ fn refused_addresses_are_named_and_the_rest_work() {
 }
 
 #[test]
-fn an_sctp_port_is_reported_and_its_cluster_ip_kept() {
-    let mut service = service();
-    service.ports[0].protocol = None;
-    let plan = plan(&service, &[], &facts());
-    assert_eq!(plan.ports, []);
-    assert_eq!(plan.cluster_ips, *list::<IpAddr>("10.96.0.1"));
-    assert_eq!(plan.notices, [Notice::SctpUnsupported { port: 80 }]);
+fn an_sctp_port_is_planned_like_a_tcp_port() {
+    let (mut service, mut slices) = (service(), [slice("a", "1 @here, 2 @far")]);
+    let mut expected = plan(&service, &slices, &facts());
+    expected.ports[0].protocol = Protocol::Sctp;
+    service.ports[0].protocol = Protocol::Sctp;
+    slices[0].ports[0].protocol = Protocol::Sctp;
+    assert_eq!(plan(&service, &slices, &facts()), expected);
+}
+
+#[test]
+fn only_the_known_datapath_annotation_counts() {
+    for (annotation, expected, notices) in [
+        (None, false, vec![]),
+        (Some("conntrack"), true, vec![]),
+        (
+            Some("tc"),
+            false,
+            vec![Notice::UnknownDatapath("tc".into())],
+        ),
+    ] {
+        let service = Service {
+            datapath: annotation.map(Name::new),
+            ..service()
+        };
+        let plan = plan(&service, &[], &facts());
+        assert_eq!(
+            (plan.ports[0].conntrack_only, plan.notices),
+            (expected, notices)
+        );
+    }
 }
 
 #[test]

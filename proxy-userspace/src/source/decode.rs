@@ -139,6 +139,7 @@ fn service(
             .health_check_node_port
             .filter(|&port| port != 0 && checks_health),
         scheduler: not_empty(metadata.annotations.scheduler),
+        datapath: not_empty(metadata.annotations.datapath),
         invalid: invalid.into(),
     };
     decoded.event = Event::Put(Object::Service(key, service.into()));
@@ -343,11 +344,11 @@ fn policy(policy: Option<wire::Policy>) -> Policy {
     }
 }
 
-fn protocol(protocol: Option<wire::Protocol>) -> Option<Protocol> {
+fn protocol(protocol: Option<wire::Protocol>) -> Protocol {
     match protocol {
-        None | Some(wire::Protocol::Tcp) => Some(Protocol::Tcp),
-        Some(wire::Protocol::Udp) => Some(Protocol::Udp),
-        Some(wire::Protocol::Sctp) => None,
+        None | Some(wire::Protocol::Tcp) => Protocol::Tcp,
+        Some(wire::Protocol::Udp) => Protocol::Udp,
+        Some(wire::Protocol::Sctp) => Protocol::Sctp,
     }
 }
 
@@ -405,7 +406,7 @@ spec: {clusterIPs: [10.96.0.1, 'fd00::1'], ports: [{port: 80}]}";
     #[test]
     fn a_load_balancer() {
         let yaml = "
-metadata: {name: web, annotations: {ebpf-proxy/scheduler: maglev}}
+metadata: {name: web, annotations: {ebpf-proxy/scheduler: maglev, ebpf-proxy/datapath: conntrack}}
 spec:
   type: LoadBalancer
   clusterIPs: ['fd00::1', 010.96.0.1]
@@ -427,6 +428,7 @@ status:
             affinity_seconds: Some(10800),
             health_check_port: Some(32000),
             scheduler: Some("maglev".into()),
+            datapath: Some("conntrack".into()),
             invalid: [InvalidValue {
                 field: "externalIP",
                 value: "nonsense".into(),

@@ -82,6 +82,8 @@ fn is_present<'de, D: Deserializer<'de>>(deserializer: D) -> Result<bool, D::Err
 pub struct Annotations<'a> {
     #[serde(rename = "ebpf-proxy/scheduler")]
     pub scheduler: Option<Name>,
+    #[serde(rename = "ebpf-proxy/datapath")]
+    pub datapath: Option<Name>,
     #[serde(borrow, rename = "endpoints.kubernetes.io/last-change-trigger-time")]
     pub trigger_time: Option<Text<'a>>,
 }

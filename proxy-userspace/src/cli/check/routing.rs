@@ -109,13 +109,13 @@ pub fn routes(config: &Config) -> Result<Finding> {
 }
 
 pub fn snat_ports(config: &Config) -> Result<Finding> {
+    let Some(ports) = &config.snat_ports else {
+        return Ok(Finding::ok("netfilter picks masqueraded ports"));
+    };
     let [low, high] = sysctl("ipv4/ip_local_port_range")?[..] else {
         bail!("net.ipv4.ip_local_port_range is not a range");
     };
-    let (first, last) = (
-        u64::from(*config.snat_ports.start()),
-        u64::from(*config.snat_ports.end()),
-    );
+    let (first, last) = (u64::from(*ports.start()), u64::from(*ports.end()));
     let overlaps: Vec<_> = [
         ("ephemeral ports", low..=high),
         ("usual NodePorts", USUAL_NODE_PORTS),

@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 
 use ipnet::IpNet;
-use proxy_common::net::{Ip, TCP, UDP};
+use proxy_common::net::{Ip, SCTP, TCP, UDP};
 use proxy_common::service::{
     Backend, COMPARED_BACKENDS, Frontend, FrontendKey, FrontendKind, HASH_BUCKETS, Member,
     MemberKey, NodeId, PortName, RangeKey, Scheduler, ServicePortId, Set, hash_score,
@@ -74,6 +74,7 @@ fn protocol_number(protocol: Protocol) -> u8 {
     match protocol {
         Protocol::Tcp => TCP,
         Protocol::Udp => UDP,
+        Protocol::Sctp => SCTP,
     }
 }
 
@@ -187,6 +188,7 @@ fn frontend_row(
         has_endpoints: port.has_endpoints.into(),
         restricted: frontend.source_ranges.is_some().into(),
         scheduler: port.scheduler as u8,
+        conntrack_only: port.conntrack_only.into(),
         ..Frontend::default()
     };
     (key, value)

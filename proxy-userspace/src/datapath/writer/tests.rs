@@ -228,6 +228,7 @@ fn simple(octet: u8, backends: impl IntoIterator<Item = u16>) -> ServicePlan {
         has_endpoints: true,
         affinity_seconds: None,
         scheduler: Scheduler::Random,
+        conntrack_only: false,
     };
     ServicePlan {
         cluster_ips: vec![address.ip()],

@@ -96,6 +96,7 @@ impl Service {
             has_endpoints: !self.backends.is_empty(),
             affinity_seconds: self.affinity_seconds,
             scheduler: self.scheduler,
+            conntrack_only: false,
         }
     }
 }
