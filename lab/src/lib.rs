@@ -31,6 +31,7 @@ mod control_plane;
 mod expect;
 pub mod faults;
 mod filler;
+pub mod fixtures;
 mod host;
 mod inspect;
 mod node;

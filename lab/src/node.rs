@@ -113,8 +113,18 @@ impl Node {
 
     /// A machine behind `pod`, which routes and masquerades for it as a VPN or VM pod does.
     pub fn guest_behind(&self, pod: &Host, name: &str) -> Result<Host> {
+        Self::add_behind(pod, name, &self.site.unhooked_cgroup)
+    }
+
+    /// A container inside `pod`, as Docker in Docker makes one. Unlike a guest's, its sockets are
+    /// in the pod's cgroup.
+    pub fn container_in(&self, pod: &Host, name: &str) -> Result<Host> {
+        Self::add_behind(pod, name, &self.pods_cgroup)
+    }
+
+    fn add_behind(pod: &Host, name: &str, cgroup: &Path) -> Result<Host> {
         let (gateway, ips) = (addresses::guest(1), addresses::guest(2));
-        let guest = Host::create(name, ips, None, &self.site.unhooked_cgroup)?;
+        let guest = Host::create(name, ips, None, cgroup)?;
         pod.sysctl(&[("ipv4/ip_forward", "1"), ("ipv6/conf/all/forwarding", "1")])?;
         pod.ip(&format!(
             "link add guest up type veth peer name eth0 netns {}

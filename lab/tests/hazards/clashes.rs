@@ -3,13 +3,13 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use lab::fixtures::{Rules, along, connect_from, drops, every_way, from_inside, from_outside};
+use lab::fixtures::{in_both_families, is_tcp, ours_routed, outsider, relaunch, routed};
 use lab::suite::Scenario;
 use lab::{Backend, Cluster, Connection, Host, Kind, Outcome, Protocol, Target, Targets};
 use lab::{PATIENCE, SILENCE, scenario, tcp};
 
-use crate::tools::stream::{Cargo, Server};
-use crate::tools::{Rules, along, connect_from, drops, every_way, from_inside, from_outside};
-use crate::tools::{in_both_families, is_tcp, ours_routed, outsider, relaunch, routed};
+use crate::stream::{Cargo, Server};
 
 pub fn scenarios() -> Vec<Scenario> {
     vec![

@@ -1,13 +1,14 @@
 //! Devices and addresses that the node gains after the proxy has started. The first attempt counts.
 
 use anyhow::Result;
+use lab::fixtures::{
+    along, assign, every_way, new_subnet, overlay, relaunch, routed, second_network,
+    set_on_loopback,
+};
 use lab::suite::Scenario;
 use lab::{Backend, Cluster, Host, Ips, Kind, Policy, Service, scenario};
 
-use crate::tools::tunnel::{Tunnel, Weather};
-use crate::tools::{
-    along, assign, every_way, new_subnet, overlay, relaunch, routed, set_on_loopback,
-};
+use crate::tunnel::{Tunnel, Weather};
 
 pub fn scenarios() -> Vec<Scenario> {
     vec![
@@ -50,19 +51,6 @@ fn serves_through(c: &Cluster, connect: impl FnOnce() -> Result<(Host, Host)>) -
     far.reaches(&targets, [&backends[0]])?.seen_as(&far)?;
     web.change(|s| s.backends([]))?;
     far.is_refused(&targets)
-}
-
-/// Gives the first node a veth called `device`, with a new machine at its other end.
-fn second_network(c: &Cluster, device: &str) -> Result<(Host, Host)> {
-    let ([near_ips, far_ips], far) = (new_subnet(), c.outsider("far")?);
-    c.node(0).ip(&format!(
-        "link add {device} type veth peer name eth1 netns {}",
-        far.netns_path()
-    ))?;
-    Ok((
-        assign(c.node(0), device, near_ips)?,
-        assign(&far, "eth1", far_ips)?,
-    ))
 }
 
 fn a_second_network_card(c: &Cluster) -> Result<()> {

@@ -5,10 +5,9 @@ use std::net::Ipv4Addr;
 
 use anyhow::{Result, ensure};
 use lab::addresses::GATEWAY;
+use lab::fixtures::{ours_routed, relaunch};
 use lab::suite::Scenario;
 use lab::{Cluster, ControlPlane, Kind, Targets, scenario, tcp, udp};
-
-use crate::tools::{ours_routed, relaunch};
 
 pub fn scenarios() -> Vec<Scenario> {
     vec![

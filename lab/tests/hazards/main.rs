@@ -7,7 +7,8 @@ mod guards;
 mod neighbours;
 mod packets;
 mod paths;
-mod tools;
+mod stream;
+mod tunnel;
 
 use std::process::ExitCode;
 

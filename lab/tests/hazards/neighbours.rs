@@ -4,15 +4,15 @@ use std::fs::File;
 use std::os::fd::AsFd;
 
 use anyhow::{Context, Result, ensure};
+use lab::fixtures::sys::{self, Instruction};
+use lab::fixtures::{Rules, from_inside, from_outside, in_both_families};
+use lab::fixtures::{kernel_is_at_least, ours_routed, outsider, relaunch};
 use lab::suite::Scenario;
 use lab::{Cluster, Config, Connection, Family, Host, Kind, Outcome, Policy, Targets};
 use lab::{PATIENCE, SILENCE, program, scenario, tcp, udp};
 use socket2::SockRef;
 
-use crate::tools::stream::Server;
-use crate::tools::sys::{self, Instruction};
-use crate::tools::{Rules, from_inside, from_outside, in_both_families};
-use crate::tools::{ours_routed, outsider, relaunch};
+use crate::stream::Server;
 
 pub fn scenarios() -> Vec<Scenario> {
     vec![
@@ -26,7 +26,7 @@ pub fn scenarios() -> Vec<Scenario> {
         scenario!(a_host_firewall_still_blocks_and_admits).alone(),
         scenario!(marks_survive_translation),
         scenario!(other_bpf_programs_keep_running)
-            .when(|config| ours_routed(config) && has_tcx())
+            .when(|config| ours_routed(config) && kernel_is_at_least(6, 6))
             .alone(),
     ]
 }
@@ -254,16 +254,6 @@ fn marks_survive_translation(c: &Cluster) -> Result<()> {
     clients
         .iter()
         .try_for_each(|client| client.reaches(web.cluster_ip(80), [&a]).map(drop))
-}
-
-/// Whether the kernel is 6.6 or later.
-fn has_tcx() -> bool {
-    let release = std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default();
-    let numbers = release
-        .split(['.', '-'])
-        .take(2)
-        .map(|number| number.trim().parse().unwrap_or(0));
-    numbers.ge([6, 6])
 }
 
 /// `skb->mark |= bit`, and on to the next program.

@@ -4,15 +4,15 @@ use std::io::{ErrorKind, Read};
 use std::net::{IpAddr, SocketAddr};
 
 use anyhow::{Context, Result, ensure};
+use lab::fixtures::{Rules, along, drops, every_way, from_inside, in_both_families, is_udp};
+use lab::fixtures::{ours, ours_routed, outsider, overlay, routed, sys};
 use lab::suite::Scenario;
 use lab::{Cluster, Connection, Endpoint, Family, Host, Kind, Outcome, Protocol, Target, Targets};
 use lab::{PATIENCE, SILENCE, in_parallel, scenario, within};
 use nix::libc::{IP_OPTIONS, IPPROTO_IP, IPPROTO_IPV6, IPV6_DSTOPTS, IPV6_HOPOPTS};
 use socket2::{Domain, Socket, Type};
 
-use crate::tools::tunnel::{Tunnel, Weather};
-use crate::tools::{Rules, along, drops, every_way, from_inside, in_both_families, is_udp};
-use crate::tools::{ours, ours_routed, outsider, overlay, routed, sys};
+use crate::tunnel::{Tunnel, Weather};
 
 pub fn scenarios() -> Vec<Scenario> {
     vec![
@@ -72,7 +72,7 @@ fn fragments_in_reverse_from_the_client(c: &Cluster) -> Result<()> {
 
     let services = echo.cluster_ip(80) + echo.node_port(near, 80) + echo.balancer(80);
     for target in (services + a.direct() + daemon.direct()).udp() {
-        let flow = crate::tools::connect_from(far, 0, target)?;
+        let flow = lab::fixtures::connect_from(far, 0, target)?;
         echoes(c, far, flow, SIX_FRAGMENTS).context(target)?;
     }
     Ok(())

@@ -3,16 +3,16 @@
 use std::fs;
 
 use anyhow::{Context, Result, ensure};
+use lab::fixtures::{
+    along, every_way, from_outside, is_tcp, is_udp, ours, outsider, overlay, routed,
+};
+use lab::fixtures::{new_subnet, set_on_loopback};
 use lab::suite::Scenario;
 use lab::{Cluster, Host, Ips, Kind, Policy, Service, program, scenario};
 
 use crate::packets::{all_are_refused, echoes};
-use crate::tools::stream::{Cargo, Server};
-use crate::tools::tunnel::{Tunnel, Weather};
-use crate::tools::{
-    along, every_way, from_outside, is_tcp, is_udp, ours, outsider, overlay, routed,
-};
-use crate::tools::{new_subnet, set_on_loopback};
+use crate::stream::{Cargo, Server};
+use crate::tunnel::{Tunnel, Weather};
 
 pub fn scenarios() -> Vec<Scenario> {
     vec![

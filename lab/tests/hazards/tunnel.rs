@@ -6,10 +6,9 @@ use std::os::fd::AsFd;
 use std::thread;
 
 use anyhow::Result;
+use lab::fixtures::{assign, new_subnet, sys};
 use lab::{Cluster, Host};
 use nix::poll::{PollFd, PollFlags, poll};
-
-use super::{assign, new_subnet, sys};
 
 /// The most packets that the link holds back.
 const BATCH: usize = 32;
