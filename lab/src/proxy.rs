@@ -4,7 +4,7 @@ use std::env;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 
 use crate::addresses::CLUSTER_CIDRS;
 use crate::{Node, program};
@@ -41,6 +41,13 @@ impl SocketLb {
 }
 
 impl Proxy {
+    /// The settings that give a pod's TCP to the socket, tc and conntrack path in turn.
+    pub const PATHS: [Self; 3] = [
+        Self::Ours(SocketLb::All),
+        Self::Ours(SocketLb::Off),
+        Self::Conntrack,
+    ];
+
     pub fn name(self) -> String {
         match self {
             Self::Ours(mode) => format!("socket_lb_{}", mode.name()),
@@ -71,7 +78,7 @@ pub struct Launch {
     pub proxy: Proxy,
     /// A `--name=value` here replaces the lab's own value for that flag, except for the flags that
     /// keep a proxy off the machine: `--cgroup-root`, `--pin-dir`, `--conntrack-max-per-core` and
-    /// `--oom-score-adj`.
+    /// `--oom-score-adj`. The only other `--pin-dir` allowed is [`Launch::with_spare_pin_dir`]'s.
     pub flags: Vec<String>,
     /// Another build to run in place of the usual one.
     pub binary: Option<PathBuf>,
@@ -84,6 +91,12 @@ impl From<Proxy> for Launch {
 }
 
 impl Launch {
+    /// With pins in a second folder of `node`'s own, as for a rollback.
+    pub fn with_spare_pin_dir(mut self, node: &Node) -> Self {
+        self.flags.push(spare_pin_dir_flag(node));
+        self
+    }
+
     /// The command that runs the proxy on `node`, if there is a proxy.
     pub fn command(&self, node: &Node) -> Result<Option<Command>> {
         let mut confining = vec![
@@ -114,9 +127,13 @@ impl Launch {
             confining.push(format!("--cgroup-root={}", node.cgroup_root().display()));
             confining.push(format!("--pin-dir={}", node.pin_dir().display()));
         }
-        if let Some(flag) = confining.iter().find(|flag| self.sets(flag)) {
-            anyhow::bail!("the lab always passes {flag}, which keeps the proxy off the machine");
+        let spare = spare_pin_dir_flag(node);
+        for own in self.flags.iter().filter(|own| **own != spare) {
+            if let Some(flag) = confining.iter().find(|flag| name(flag) == name(own)) {
+                bail!("the lab always passes {flag}, which keeps the proxy off the machine");
+            }
         }
+        confining.retain(|flag| !self.sets(flag));
         defaults.retain(|flag| !self.sets(flag));
 
         let mut command = match &self.binary {
@@ -129,9 +146,16 @@ impl Launch {
     }
 
     fn sets(&self, flag: &str) -> bool {
-        let name = flag.split('=').next();
-        self.flags.iter().any(|own| own.split('=').next() == name)
+        self.flags.iter().any(|own| name(own) == name(flag))
     }
+}
+
+fn name(flag: &str) -> &str {
+    flag.split_once('=').map_or(flag, |(name, _)| name)
+}
+
+fn spare_pin_dir_flag(node: &Node) -> String {
+    format!("--pin-dir={}-spare", node.pin_dir().display())
 }
 
 /// kube-proxy 1.34 can hear of its Node before its proxier listens. It then ignores zone hints for

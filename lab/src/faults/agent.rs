@@ -9,12 +9,12 @@ use anyhow::{Context, Result, ensure};
 use super::load::Traffic;
 use super::testbed::{RECOVERY, Testbed, check_sides, service_entries};
 use super::{Finding, Setup};
-use crate::{Node, Process, Source, within};
+use crate::{Node, Process, within};
 
 const KILLS: u32 = 50;
 
 pub fn restarts(setup: &Setup) -> Result<Vec<Finding>> {
-    let testbed = Testbed::with_peers(setup, Source::Manifests)?;
+    let testbed = Testbed::with_peers(setup)?;
     testbed.launch(&[], &[])?;
     let mut web = testbed.web()?;
     let state = |node: &Node| anyhow::Ok((hook_counts(node)?, service_entries(node)?));

@@ -10,7 +10,7 @@ use serde_json::Value;
 use super::relay::Relay;
 use super::testbed::{RECOVERY, Testbed, Times, check_sides};
 use super::{Finding, Setup};
-use crate::{Backend, Process, Source, Spec, program};
+use crate::{Backend, Process, Spec, program};
 
 const OUTAGE: Duration = Duration::from_secs(4);
 const HALF_LIST: Duration = Duration::from_secs(30);
@@ -105,7 +105,7 @@ impl<'a> Stage<'a> {
 }
 
 pub fn server_faults(setup: &Setup) -> Result<Vec<Finding>> {
-    let testbed = Testbed::with_peers(setup, Source::Kubernetes)?;
+    let testbed = Testbed::with_api_server(setup)?;
     let api = testbed.cluster.control_plane()?;
     testbed.launch(&[&format!("--master={DEAD_SERVER},{}", api.url())], &[])?;
     let stage = Stage::new(&testbed)?;
@@ -167,7 +167,7 @@ fn behind_relay(
     setup: &Setup,
     story: impl FnOnce(&Stage, &Relay) -> Result<Vec<Finding>>,
 ) -> Result<Vec<Finding>> {
-    let testbed = Testbed::with_peers(setup, Source::Kubernetes)?;
+    let testbed = Testbed::with_api_server(setup)?;
     let (relay, master) = (Relay::new(&testbed.cluster)?, Relay::flag());
     relay.serve(|| {
         testbed.launch(

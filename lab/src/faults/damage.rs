@@ -9,34 +9,9 @@ use serde_json::Value;
 
 use super::testbed::{RECOVERY, Testbed, check_sides};
 use super::{Finding, Setup};
-use crate::{Node, Source, program, within};
+use crate::{Node, program, within};
 
 const REPAIRS: &str = "ebpf_proxy_repairs_total";
-
-/// Nothing changes in the cluster meanwhile: a change would make kube-proxy write its rules again.
-pub fn flush(setup: &Setup) -> Result<Vec<Finding>> {
-    let testbed = Testbed::with_peers(setup, Source::Manifests)?;
-    testbed.launch(&[], &[])?;
-    let web = testbed.web()?;
-    let results = testbed.under_load(
-        "nft flush ruleset, iptables -F",
-        &web.cluster_ip(80),
-        || {
-            testbed.each(|_, node| {
-                node.flush_rules()?;
-                ["filter", "nat", "mangle"]
-                    .map(|table| node.run(program("iptables")?.args(["-t", table, "-F"])))
-                    .into_iter()
-                    .collect::<Result<Vec<_>>>()
-            })?;
-            testbed.time(RECOVERY, |side, _| side.gets_answers(&web, None))
-        },
-    )?;
-    Ok(check_sides(results, |finding, took| {
-        finding.require_no_failure();
-        finding.deadline("serving", took, 1);
-    }))
-}
 
 type Damage = fn(&Testbed, &Node) -> Result<()>;
 

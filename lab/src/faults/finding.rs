@@ -1,10 +1,12 @@
 //! What one fault did to one proxy's clients.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::Result;
 
-use super::load::{Failure, Tally, Traffic};
+use super::load::{Failure, Tally};
+use super::testbed::label;
+use crate::Proxy;
 
 #[derive(Debug)]
 pub struct Finding {
@@ -17,7 +19,6 @@ pub struct Finding {
     /// The promises that were broken, however slow the machine.
     pub broken: Vec<String>,
     pub notes: Vec<String>,
-    pub(super) begun: Instant,
 }
 
 /// Something that must happen, and should be quick. Tests ask only that it happens.
@@ -36,6 +37,18 @@ impl Deadline {
 }
 
 impl Finding {
+    pub(super) fn new(case: &str, proxy: Proxy, tally: Tally) -> Self {
+        Self {
+            case: case.into(),
+            proxy: label(proxy).into(),
+            is_ours: proxy.is_ours(),
+            tally,
+            deadlines: Vec::new(),
+            broken: Vec::new(),
+            notes: Vec::new(),
+        }
+    }
+
     pub(super) fn require(&mut self, outcome: Result<()>) {
         self.broken
             .extend(outcome.err().map(|error| format!("{error:#}")));
@@ -46,21 +59,7 @@ impl Finding {
     }
 
     pub(super) fn forbid(&mut self, is_forbidden: impl Fn(&Failure) -> bool) {
-        for traffic in Traffic::ALL {
-            let mut failures: Vec<_> = (self.tally.failures.iter())
-                .filter(|failure| failure.traffic == traffic && is_forbidden(failure))
-                .collect();
-            failures.sort_by_key(|failure| failure.begun);
-            if let Some(Failure { begun, what, .. }) = failures.first() {
-                let (count, at) = (failures.len(), *begun - self.begun);
-                self.broken.push(format!(
-                    "{count} of {traffic:?} failed, the first {at:.2?} in: {what}"
-                ));
-            } else if self.tally.tried(traffic) == 0 {
-                self.broken
-                    .push(format!("there was no {traffic:?} to judge"));
-            }
-        }
+        self.broken.extend(self.tally.problems_among(is_forbidden));
     }
 
     pub(super) fn deadline(

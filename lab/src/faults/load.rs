@@ -9,16 +9,20 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
-use crate::{Answer, Connection, Host, Outcome, PATIENCE, Protocol, Target, Targets, lock};
+use crate::wait::join;
+use crate::{Answer, Connection, Host, Outcome, PATIENCE, Protocol, Target, Targets};
+use crate::{in_parallel, lock};
 
 /// Under the second after which TCP sends a SYN again, so that one lost SYN is a failure.
-const HANDSHAKE: Duration = Duration::from_millis(900);
+pub(super) const HANDSHAKE: Duration = Duration::from_millis(900);
 /// An answer needs a backend's thread to run, which a busy machine may put off.
 const ANSWER: Duration = Duration::from_secs(4);
 /// Open connections to each target.
 const KEPT_OPEN: usize = 4;
 /// After this long, a standing UDP flow sends its next datagram, and still takes a late answer.
 const BEFORE_NEXT_DATAGRAM: Duration = Duration::from_secs(1);
+/// Load runs for this long before a story and after it.
+const MARGIN: Duration = Duration::from_millis(500);
 const LONGEST_LOAD: Duration = Duration::from_secs(25 * 3600);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -42,13 +46,49 @@ pub(super) struct Failure {
     pub what: String,
 }
 
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub struct Tally {
-    tried: BTreeMap<Traffic, usize>,
+    begun: Instant,
+    pub(super) tried: BTreeMap<Traffic, usize>,
     pub(super) failures: Vec<Failure>,
+    /// The open UDP flows that changed backend or source address, as they must if theirs leaves.
+    pub moved: Vec<String>,
+}
+
+impl Default for Tally {
+    fn default() -> Self {
+        Self {
+            begun: Instant::now(),
+            tried: BTreeMap::new(),
+            failures: Vec::new(),
+            moved: Vec::new(),
+        }
+    }
 }
 
 impl Tally {
+    /// A sentence for each kind of traffic that failed, or was never tried.
+    pub fn problems(&self) -> Vec<String> {
+        self.problems_among(|_| true)
+    }
+
+    pub(super) fn problems_among(&self, counts: impl Fn(&Failure) -> bool) -> Vec<String> {
+        let problem = |traffic| {
+            let failures: Vec<_> = (self.failures.iter())
+                .filter(|failure| failure.traffic == traffic && counts(failure))
+                .collect();
+            let Some(first) = failures.iter().min_by_key(|failure| failure.begun) else {
+                return (self.tried(traffic) == 0).then(|| format!("no {traffic:?} was tried"));
+            };
+            let (count, at) = (failures.len(), first.begun - self.begun);
+            Some(format!(
+                "{count} of {traffic:?} failed, the first {at:.2?} in: {}",
+                first.what
+            ))
+        };
+        Traffic::ALL.into_iter().filter_map(problem).collect()
+    }
+
     pub fn tried(&self, traffic: Traffic) -> usize {
         self.tried.get(&traffic).copied().unwrap_or(0)
     }
@@ -67,7 +107,31 @@ impl Tally {
     }
 }
 
-pub(super) struct Load<'a> {
+/// Runs `story` while each client loads its targets, with `pace` between new connections. Returns
+/// what the story gave, and a tally for each client.
+pub fn under_load<T>(
+    clients: &[(Host, Targets)],
+    pace: Duration,
+    story: impl FnOnce() -> Result<T>,
+) -> Result<(T, Vec<Tally>)> {
+    let loads = in_parallel(clients, |(client, targets)| {
+        Load::prepare(client, targets, pace)
+    })?;
+    thread::scope(|scope| {
+        let running: Vec<_> = loads
+            .iter()
+            .map(|load| scope.spawn(|| load.run()))
+            .collect();
+        thread::sleep(MARGIN);
+        let told = story();
+        thread::sleep(MARGIN);
+        loads.iter().for_each(Load::stop);
+        let tallies: Result<_> = running.into_iter().map(join).collect();
+        Ok((told?, tallies?))
+    })
+}
+
+struct Load<'a> {
     client: &'a Host,
     targets: &'a Targets,
     pace: Duration,
@@ -79,7 +143,7 @@ pub(super) struct Load<'a> {
 
 impl<'a> Load<'a> {
     /// Opens the lasting connections, which must all be answered.
-    pub fn prepare(client: &'a Host, targets: &'a Targets, pace: Duration) -> Result<Self> {
+    fn prepare(client: &'a Host, targets: &'a Targets, pace: Duration) -> Result<Self> {
         let mut open = Vec::new();
         client.enter(|| {
             for target in targets.iter().cycle().take(KEPT_OPEN * targets.len()) {
@@ -103,13 +167,13 @@ impl<'a> Load<'a> {
 
     /// Runs until [`Load::stop`], and then waits for what is under way. Each new connection has a
     /// thread, so one that hangs doesn't hold up the next.
-    pub fn run(&self) -> Result<Tally> {
+    fn run(&self) -> Result<Tally> {
         self.client.enter(|| {
             thread::scope(|scope| {
                 for (connection, first) in lock(&self.open).drain(..) {
                     scope.spawn(move || match connection.target().protocol {
                         Protocol::Tcp => self.keep_asking(connection, &first),
-                        _ => self.keep_sending(&connection),
+                        _ => self.keep_sending(&connection, first),
                     });
                 }
                 let (tcp, udp) = (self.targets.tcp(), self.targets.udp());
@@ -125,7 +189,7 @@ impl<'a> Load<'a> {
         })
     }
 
-    pub fn stop(&self) {
+    fn stop(&self) {
         self.stopped.store(true, Ordering::SeqCst);
     }
 
@@ -163,7 +227,7 @@ impl<'a> Load<'a> {
         }
     }
 
-    fn keep_sending(&self, connection: &Connection) {
+    fn keep_sending(&self, connection: &Connection, mut last: Answer) {
         let mut socket = connection.socket();
         let mut unanswered = BTreeMap::new();
         let mut listen = |unanswered: &mut BTreeMap<usize, Instant>, awaited, patience| {
@@ -172,9 +236,17 @@ impl<'a> Load<'a> {
             while unanswered.range(awaited..).next().is_some()
                 && let Ok(length) = socket.read(&mut reply)
             {
-                let number =
-                    Answer::parse(&reply[..length]).and_then(|(_, line)| line.parse().ok());
-                number.and_then(|number| unanswered.remove(&number));
+                let Some((answer, line)) = Answer::parse(&reply[..length]) else {
+                    continue;
+                };
+                if let Ok(number) = line.parse() {
+                    unanswered.remove(&number);
+                }
+                if answer != last {
+                    let change = format!("{}: {last:?} became {answer:?}", connection.target());
+                    lock(&self.tally).moved.push(change);
+                    last = answer;
+                }
             }
         };
         let mut sent = 0;

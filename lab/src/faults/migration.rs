@@ -6,7 +6,7 @@ use std::net::UdpSocket;
 
 use anyhow::{Context, Result, ensure};
 
-use super::testbed::{BOTH_PATHS, RECOVERY, Testbed, check_sides, label};
+use super::testbed::{RECOVERY, Testbed, check_sides, label};
 use super::{Finding, Setup};
 use crate::{Cni, Endpoint, Host, Kind, Launch, Node, PATIENCE, Protocol, Proxy, Service};
 use crate::{Source, Spec, Target, within};
@@ -21,7 +21,7 @@ pub fn there_and_back(setup: &Setup) -> Result<Vec<Finding>> {
     // This CNI has NAT rules of its own. With the node's last such rule, the kernel would stop
     // translating the connections that kube-proxy's rules began.
     let testbed = Testbed::build(setup, &modes, Source::Kubernetes, Cni::Vxlan)?;
-    let successors = || BOTH_PATHS.into_iter().cycle();
+    let successors = || Proxy::PATHS.into_iter().cycle();
     testbed.launch(&[], &[])?;
     let canary = testbed
         .cluster

@@ -5,6 +5,8 @@ mod agent;
 mod api;
 mod damage;
 mod finding;
+mod flush;
+mod heavy;
 mod load;
 mod migration;
 mod nodes;
@@ -18,7 +20,7 @@ use std::time::Duration;
 use anyhow::Result;
 
 pub use finding::{Deadline, Finding};
-pub use load::{Tally, Traffic};
+pub use load::{Tally, Traffic, under_load};
 pub use soak::soak;
 
 use crate::Proxy;
@@ -28,6 +30,13 @@ pub struct Setup {
     pub peers: Vec<Proxy>,
     /// The time between a client's new connections, over each of TCP and UDP.
     pub pace: Duration,
+    /// The heavy loads keep their rates, and have this percentage of their length and flows.
+    pub scale_percent: usize,
+}
+
+/// Whether `EBPF_PROXY_LAB_FULL=1` asks tests for the cases that the default run leaves out.
+pub fn is_full_run() -> bool {
+    std::env::var_os("EBPF_PROXY_LAB_FULL").is_some_and(|value| value == "1")
 }
 
 /// A story with a cluster of its own. It fails only if it could not be told to its end.
@@ -97,7 +106,7 @@ pub const ALL: &[Fault] = &[
         "Maps, links and pins are tampered with",
         damage::tampering,
     ),
-    fault("flush", "The firewall is flushed", damage::flush),
+    fault("flush", "The firewall is flushed", flush::flush),
     fault(
         "syn-flood",
         "Unanswered SYNs, ten times the flow table",
@@ -112,5 +121,30 @@ pub const ALL: &[Fault] = &[
         "churn",
         "100 endpoint changes a second among 10,000 Services",
         pressure::churn,
+    ),
+    fault(
+        "slow-replies",
+        "3,000 masqueraded UDP flows a second, answered in 100 ms, beside 58,000 idle connections",
+        heavy::slow_replies,
+    ),
+    fault(
+        "one-address",
+        "1,000 NodePort connections a second from one address, which the backend closes first",
+        heavy::one_address,
+    ),
+    fault(
+        "one-backend",
+        "2,500 new UDP flows a second through a NodePort to one backend",
+        heavy::one_backend,
+    ),
+    fault(
+        "dns",
+        "Four pods send 2,000 queries a second from the kernel's ephemeral ports",
+        heavy::dns,
+    ),
+    fault(
+        "many-flows",
+        "Traffic that isn't a Service's passes a node that has 130,000 flows",
+        heavy::many_flows,
     ),
 ];

@@ -9,7 +9,7 @@ use socket2::{Domain, Socket, Type};
 
 use super::testbed::{RECOVERY, Testbed, check_sides};
 use super::{Finding, Setup, Traffic};
-use crate::{Endpoint, Host, Node, Source, Spec};
+use crate::{Endpoint, Host, Node, Spec};
 
 const EJECTIONS: &str = "ebpf_proxy_ejections_total";
 const EJECTED: &str = "ebpf_proxy_ejected_nodes";
@@ -21,7 +21,7 @@ const SILENT_FOR: Duration = Duration::from_secs(5);
 const ALARM_FOR: Duration = Duration::from_secs(3);
 
 pub fn dead_node(setup: &Setup) -> Result<Vec<Finding>> {
-    let testbed = Testbed::with_peers(setup, Source::Manifests)?;
+    let testbed = Testbed::with_peers(setup)?;
     testbed.launch(&[], &[])?;
     silence(
         &testbed,
@@ -32,7 +32,7 @@ pub fn dead_node(setup: &Setup) -> Result<Vec<Finding>> {
 }
 
 pub fn dead_zone(setup: &Setup) -> Result<Vec<Finding>> {
-    let testbed = Testbed::with_peers(setup, Source::Manifests)?;
+    let testbed = Testbed::with_peers(setup)?;
     testbed.launch(&[], &[])?;
     let placed = testbed.backends.iter().zip(testbed.cluster.nodes());
     let hinted = placed.map(|(backend, node)| backend.endpoint().for_zone(node.zone()));

@@ -9,7 +9,7 @@ use socket2::{Domain, Socket, Type};
 
 use super::testbed::{RECOVERY, Testbed, check_sides, service_entries};
 use super::{Finding, Setup};
-use crate::{BACKEND_PORT, Endpoint, Host, Node, PATIENCE, Source, Spec, Target, within};
+use crate::{BACKEND_PORT, Endpoint, Host, Node, PATIENCE, Spec, Target, within};
 
 const FLOWS: u16 = 4096;
 const IDLE_CONNECTIONS: usize = 100;
@@ -17,7 +17,7 @@ const REFUSED: &str = "ebpf_proxy_refused_services";
 
 /// kube-proxy gets as many SYNs, but not as small a table: conntrack's size is the machine's.
 pub fn syn_flood(setup: &Setup) -> Result<Vec<Finding>> {
-    let testbed = Testbed::with_peers(setup, Source::Manifests)?;
+    let testbed = Testbed::with_peers(setup)?;
     testbed.launch(&[&format!("--max-flows={FLOWS}")], &[])?;
     let sink = testbed.cluster.node(0).pod("sink")?;
     sink.nft("table inet sink { chain input { type filter hook input priority 0; tcp dport 8080 counter drop; }; }")?;

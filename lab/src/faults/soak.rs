@@ -6,9 +6,9 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 
-use super::testbed::{BOTH_PATHS, Testbed, check_sides, service_entries};
+use super::testbed::{Testbed, check_sides, service_entries};
 use super::{Finding, Setup};
-use crate::{Cni, Kind, Node, Service, Source, Usage, within};
+use crate::{Cni, Kind, Node, Proxy, Service, Source, Usage, within};
 
 /// The allocator and the buffers reach their working size in this much of the run.
 const WARM_UP: Duration = Duration::from_secs(20);
@@ -18,7 +18,7 @@ const PASSING_SERVICES: usize = 30;
 const MEMORY_GROWTH: f64 = 1.2;
 
 pub fn soak(setup: &Setup, length: Duration) -> Result<Vec<Finding>> {
-    let testbed = Testbed::build(setup, &BOTH_PATHS, Source::Kubernetes, Cni::Routed)?;
+    let testbed = Testbed::build(setup, &Proxy::PATHS, Source::Kubernetes, Cni::Routed)?;
     testbed.launch(&[], &[])?;
     let mut web = testbed.web()?;
     let flows = testbed.each(|_, node| flows_of(node))?;

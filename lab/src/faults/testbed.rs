@@ -6,25 +6,25 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, ensure};
 
-use super::load::Load;
+use super::load::under_load;
 use super::{Finding, Setup};
 use crate::process::tail;
-use crate::wait::join;
 use crate::{Backend, Cluster, Cni, Config, Host, Node, Outcome, Proxy, Service, SocketLb};
 use crate::{Source, Spec, Targets, in_parallel, meanwhile, within};
 
-pub const BOTH_PATHS: [Proxy; 2] = [Proxy::Ours(SocketLb::All), Proxy::Ours(SocketLb::Off)];
+/// The agent as it runs by default.
+pub const ALL_PATHS: Proxy = Proxy::Ours(SocketLb::All);
 pub const HOME_ZONE: &str = "zone-a";
 const BACKEND_ZONES: [&str; 3] = [HOME_ZONE, HOME_ZONE, "zone-b"];
 /// How long to wait for something that should take seconds.
 pub const RECOVERY: Duration = Duration::from_secs(40);
-/// Load runs for this long before a fault and after it.
-const MARGIN: Duration = Duration::from_millis(500);
 /// A probe in a polling loop. If the machine is too busy for it, the next one will do.
-const GLANCE: Duration = Duration::from_millis(50);
+pub const GLANCE: Duration = Duration::from_millis(50);
 
-/// How long something took on each side, or how long it was waited for.
-pub type Times = Vec<Result<Duration, Duration>>;
+/// How long something took, or how long it was waited for.
+pub type Time = Result<Duration, Duration>;
+/// One for each side.
+pub type Times = Vec<Time>;
 
 pub struct Side {
     pub proxy: Proxy,
@@ -41,24 +41,30 @@ pub struct Testbed {
 }
 
 impl Testbed {
-    /// Both kernel paths beside the setup's peers. With no peer, `source` is enough.
-    pub fn with_peers(setup: &Setup, source: Source) -> Result<Self> {
-        let source = if setup.peers.is_empty() {
-            source
+    /// Each of the three paths beside the setup's peers.
+    pub fn with_peers(setup: &Setup) -> Result<Self> {
+        Self::of(setup, &[&Proxy::PATHS[..], &setup.peers].concat())
+    }
+
+    /// For faults of the control plane, which is the same whichever path is on.
+    pub fn with_api_server(setup: &Setup) -> Result<Self> {
+        let proxies = [&[ALL_PATHS][..], &setup.peers].concat();
+        Self::build(setup, &proxies, Source::Kubernetes, Cni::Routed)
+    }
+
+    /// It has an API server only if kube-proxy is among `proxies`.
+    pub fn of(setup: &Setup, proxies: &[Proxy]) -> Result<Self> {
+        let source = if proxies.iter().all(|proxy| proxy.is_ours()) {
+            Source::Manifests
         } else {
             Source::Kubernetes
         };
-        Self::build(
-            setup,
-            &[&BOTH_PATHS[..], &setup.peers].concat(),
-            source,
-            Cni::Routed,
-        )
+        Self::build(setup, proxies, source, Cni::Routed)
     }
 
     /// For faults that kube-proxy has no counterpart to.
     pub fn ours_alone(setup: &Setup) -> Result<Self> {
-        Self::build(setup, &BOTH_PATHS, Source::Manifests, Cni::Routed)
+        Self::of(setup, &Proxy::PATHS)
     }
 
     /// No proxy runs until [`Testbed::launch`].
@@ -158,42 +164,25 @@ impl Testbed {
         targets: &Targets,
         story: impl FnOnce() -> Result<Vec<T>>,
     ) -> Result<Vec<(Finding, T)>> {
-        let prepare = |side| Load::prepare(side, targets, self.pace);
-        let loads = in_parallel(self.sides.iter().map(|side| &side.client), prepare)?;
-        let begun = Instant::now();
-        let (results, tallies) = thread::scope(|scope| {
-            let running: Vec<_> = loads
-                .iter()
-                .map(|load| scope.spawn(|| load.run()))
-                .collect();
-            thread::sleep(MARGIN);
-            let results = story();
-            thread::sleep(MARGIN);
-            loads.iter().for_each(Load::stop);
-            (
-                results,
-                running.into_iter().map(join).collect::<Result<Vec<_>>>(),
-            )
-        });
-        let results = self.explained(results.context(case.to_owned()))?;
+        let clients = self.each(|side, _| Ok((side.client.clone(), targets.clone())))?;
+        self.under_load_from(case, &clients, story)
+    }
+
+    /// The same, with a client and its targets given for each side.
+    pub fn under_load_from<T>(
+        &self,
+        case: &str,
+        clients: &[(Host, Targets)],
+        story: impl FnOnce() -> Result<Vec<T>>,
+    ) -> Result<Vec<(Finding, T)>> {
+        let told = under_load(clients, self.pace, story);
+        let (results, tallies) = self.explained(told.context(case.to_owned()))?;
         ensure!(
             results.len() == self.sides.len(),
             "{case} has no result for some side"
         );
-        let findings = self
-            .sides
-            .iter()
-            .zip(tallies?)
-            .map(|(side, tally)| Finding {
-                case: case.into(),
-                proxy: label(side.proxy).into(),
-                is_ours: side.proxy.is_ours(),
-                tally,
-                deadlines: Vec::new(),
-                broken: Vec::new(),
-                notes: Vec::new(),
-                begun,
-            });
+        let findings = (self.sides.iter().zip(tallies))
+            .map(|(side, tally)| Finding::new(case, side.proxy, tally));
         Ok(findings.zip(results).collect())
     }
 

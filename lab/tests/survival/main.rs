@@ -35,6 +35,7 @@ fn survives(fault: &Fault) -> Result<()> {
     let findings = (fault.run)(&Setup {
         peers: Vec::new(),
         pace: Duration::from_millis(20),
+        scale_percent: if faults::is_full_run() { 100 } else { 5 },
     })?;
     ensure!(!findings.is_empty(), "nothing was judged");
     let broken: Vec<_> = (findings.iter())

@@ -1,10 +1,10 @@
-//! Each scheduler's property, on both kernel paths.
+//! Each scheduler's property, on each of the three paths.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use lab::{Backend, Cluster, Cni, Config, Connection, Host, PATIENCE, Proxy, SocketLb, Source};
+use lab::{Backend, Cluster, Cni, Config, Connection, Host, PATIENCE, Proxy, Source};
 use lab::{Target, in_parallel, within};
 use libtest_mimic::Trial;
 
@@ -32,7 +32,7 @@ pub fn trials() -> Vec<Trial> {
     ];
     let mut trials = Vec::new();
     for (name, flags, story) in stories {
-        for proxy in [SocketLb::All, SocketLb::Off].map(Proxy::Ours) {
+        for proxy in Proxy::PATHS {
             trials.push(crate::trial(
                 format!("schedulers::{}::{name}", proxy.name()),
                 move || {

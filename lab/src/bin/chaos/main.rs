@@ -10,7 +10,7 @@ use lab::Proxy;
 use lab::faults::{self, Deadline, Finding, Setup, Traffic};
 use lab::table::markdown;
 
-/// Breaks things under steady TCP and UDP load, on both kernel paths, beside kube-proxy.
+/// Breaks things under steady TCP and UDP load, on each of the three paths, beside kube-proxy.
 #[derive(Parser)]
 #[command(name = "cargo xtask chaos")]
 struct Options {
@@ -21,6 +21,10 @@ struct Options {
     #[arg(long, value_delimiter = ',', default_value = "nftables,iptables")]
     #[arg(value_parser = ["nftables", "iptables", "none"])]
     kube_proxy: Vec<String>,
+    /// Run the five heavy loads with this share of their length and flows
+    #[arg(long, value_name = "PERCENT", default_value_t = 100)]
+    #[arg(value_parser = value_parser!(u8).range(1..=100))]
+    scale: u8,
     /// In place of the faults, churn for this long and check that nothing has leaked
     #[arg(long, value_name = "MINUTES", conflicts_with = "faults")]
     #[arg(value_parser = value_parser!(u64).range(1..=1440))]
@@ -43,6 +47,7 @@ fn main() -> ExitCode {
     let setup = Setup {
         peers: chosen.map(|(_, proxy)| proxy).collect(),
         pace: Duration::from_millis(10),
+        scale_percent: options.scale.into(),
     };
     let mut missed = Vec::new();
     if let Some(minutes) = options.soak {
@@ -112,8 +117,10 @@ fn passed(finding: &Finding) -> bool {
 
 fn row(finding: &Finding) -> Vec<String> {
     let tally = &finding.tally;
-    let counts =
-        Traffic::ALL.map(|traffic| format!("{}/{}", tally.failed(traffic), tally.tried(traffic)));
+    let counts = Traffic::ALL.map(|traffic| match tally.tried(traffic) {
+        0 => String::new(),
+        tried => format!("{}/{tried}", tally.failed(traffic)),
+    });
     let times = finding
         .deadlines
         .iter()
