@@ -1,0 +1,188 @@
+//! The ways from the release and back to it.
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+use std::{fs, thread};
+
+use anyhow::{Context, Result, bail, ensure};
+use aya::maps::{Array, Map, MapData};
+use lab::{Cni, Launch, Node, Proxy, SocketLb, Source, eventually};
+
+use crate::Plan;
+use crate::node_under_test::{Kept, NodeUnderTest};
+
+const MOST_KILLS: usize = 40;
+/// How long the node is left as each kill found it.
+const BETWEEN_LIVES: Duration = Duration::from_millis(200);
+
+impl Plan<'_> {
+    /// The release has no `--tc-lb`, and no conntrack path.
+    fn release(&self) -> Launch {
+        let proxy = match self.proxy {
+            Proxy::Conntrack => Proxy::Ours(SocketLb::Off),
+            proxy => proxy,
+        };
+        Launch {
+            binary: Some(self.release.into()),
+            ..proxy.into()
+        }
+    }
+}
+
+pub fn upgrade(plan: &Plan) -> Result<()> {
+    upgrade_by(plan, |node| {
+        node.start_proxy(plan.proxy)?;
+        node.wait_until_ready()
+    })
+}
+
+/// Each life ends as soon as it has changed a pin, so the next finds the work further on.
+pub fn killed_upgrade(plan: &Plan) -> Result<()> {
+    upgrade_by(plan, |node| {
+        let mut seen = BTreeSet::from([pins(node.pin_dir())]);
+        let mut kills_on_layout_1 = 0;
+        for _ in 0..MOST_KILLS {
+            node.start_proxy(plan.proxy)?;
+            if !changes_a_pin(node, &mut seen)? {
+                ensure!(kills_on_layout_1 > 0, "no kill fell inside the upgrade");
+                return Ok(());
+            }
+            node.kill_proxy();
+            kills_on_layout_1 += usize::from(has_layout_1_pins(node));
+            thread::sleep(BETWEEN_LIVES);
+        }
+        node.start_proxy(plan.proxy)?;
+        node.wait_until_ready()
+    })
+}
+
+/// Waits until the pins have names that they never had before, or else the agent is ready.
+fn changes_a_pin(node: &Node, seen: &mut BTreeSet<BTreeSet<PathBuf>>) -> Result<bool> {
+    const BETWEEN_HEALTH_CHECKS: Duration = Duration::from_millis(200);
+    for _ in 0..300 {
+        let start = Instant::now();
+        while start.elapsed() < BETWEEN_HEALTH_CHECKS {
+            if seen.insert(pins(node.pin_dir())) {
+                return Ok(true);
+            }
+            thread::sleep(Duration::from_millis(1));
+        }
+        node.running_proxy()?;
+        let health = node.http_get(([127, 0, 0, 1], 10256).into(), "/readyz");
+        if health.is_ok_and(|(status, _)| status == 200) {
+            return Ok(false);
+        }
+    }
+    bail!("the agent neither changes a pin nor gets ready")
+}
+
+fn upgrade_by(plan: &Plan, start_new: impl FnOnce(&Node) -> Result<()>) -> Result<()> {
+    let test = NodeUnderTest::start(plan, Source::Manifests, plan.release())?;
+    let node = test.node();
+    ensure!(layout(node)? == 1, "the release does not have pin layout 1");
+    let (sticky, hashed) = (test.choices(&test.sticky)?, test.choices(&test.hashed)?);
+    let old_programs = attached_programs(node)?;
+
+    test.unnoticed(Kept::Flows, || {
+        node.stop_proxy()?;
+        start_new(node)?;
+        test.cluster.settle()
+    })?;
+
+    ensure!(layout(node)? == 2, "the pins do not have layout 2");
+    ensure!(!has_layout_1_pins(node), "the release's flow table is left");
+    let left = &attached_programs(node)? & &old_programs;
+    ensure!(left.is_empty(), "the release's programs {left:?} are left");
+    (test.choices(&test.sticky)?.are_those_of(&sticky)).context("affinity was lost")?;
+    (test.choices(&test.hashed)?.are_those_of(&hashed)).context("the hash changed")?;
+    // A node that builds its own table must agree with one that still runs the release.
+    test.follows_a_change(&test.hashed)?;
+    (test.choices(&test.hashed)?.are_those_of(&hashed)).context("a rebuilt hash differs")
+}
+
+/// The node goes from the release to kube-proxy, with only this build's `cleanup` at hand.
+pub fn cleanup(plan: &Plan) -> Result<()> {
+    let test = NodeUnderTest::start(plan, Source::Kubernetes, plan.release())?;
+    let node = test.node();
+    test.unnoticed(Kept::Flows, || {
+        node.stop_proxy()?;
+        node.start_proxy(Proxy::Nftables)?;
+        // The release's programs hide kube-proxy's rules from a probe.
+        for family in ["IPv4", "IPv6"] {
+            let synced = format!(
+                "kubeproxy_sync_proxy_rules_last_timestamp_seconds{{ip_family=\"{family}\"}}"
+            );
+            eventually(|| {
+                ensure!(node.metric(&synced)? > 0.0, "kube-proxy has no rules");
+                Ok(())
+            })?;
+        }
+        clean_up(node)
+    })?;
+    let hooks = node.attachments()?;
+    ensure!(hooks.is_empty(), "programs are left: {hooks:?}");
+    test.follows_a_change(&test.hashed)
+}
+
+pub fn rollback(plan: &Plan) -> Result<()> {
+    let test = NodeUnderTest::start(plan, Source::Manifests, plan.proxy.into())?;
+    let node = test.node();
+    if plan.cni != Cni::Vxlan {
+        // Once a node has no NAT chain, the kernel stops translating what conntrack holds. Real
+        // pod networks have one, to masquerade what leaves the cluster.
+        node.nft(
+            "table inet cni {
+                chain out { type nat hook postrouting priority srcnat; oifname wan masquerade; }
+            }",
+        )?;
+    }
+    let hashed = test.choices(&test.hashed)?;
+    let new_programs = attached_programs(node)?;
+
+    test.unnoticed(Kept::Connections, || {
+        node.stop_proxy()?;
+        node.start_proxy(plan.release().with_spare_pin_dir(node))?;
+        node.wait_until_ready()?;
+        clean_up(node)
+    })?;
+
+    let left = &attached_programs(node)? & &new_programs;
+    ensure!(left.is_empty(), "this build's programs {left:?} are left");
+    test.follows_a_change(&test.hashed)?;
+    (test.choices(&test.hashed)?.are_those_of(&hashed)).context("the hash changed")
+}
+
+fn clean_up(node: &Node) -> Result<()> {
+    node.run(node.cli()?.arg("cleanup"))?;
+    let (pins, tables) = (pins(node.pin_dir()), node.nft("list tables")?);
+    ensure!(pins.is_empty(), "cleanup left {pins:?}");
+    ensure!(!tables.contains("ebpf-proxy"), "cleanup left {tables}");
+    Ok(())
+}
+
+fn layout(node: &Node) -> Result<u32> {
+    let map = Map::Array(MapData::from_pin(node.pin("layout"))?);
+    Ok(Array::try_from(map)?.get(&0, 0)?)
+}
+
+fn has_layout_1_pins(node: &Node) -> bool {
+    (pins(node.pin_dir()).iter()).any(|pin| pin.ends_with("flow_index"))
+}
+
+fn attached_programs(node: &Node) -> Result<BTreeSet<u32>> {
+    Ok(node.attachments()?.into_values().flatten().collect())
+}
+
+/// Every pin under `folder`, however deep. One that vanishes meanwhile is left out.
+fn pins(folder: &Path) -> BTreeSet<PathBuf> {
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    let below = |path: PathBuf| {
+        if path.is_dir() {
+            pins(&path)
+        } else {
+            [path].into()
+        }
+    };
+    entries.flat_map(|entry| below(entry.path())).collect()
+}
