@@ -3,7 +3,7 @@
 //! Neither chance nor a busy machine may make a difference. Before one is reported, both sides
 //! make [`CONFIRMING_CONNECTIONS`], and silent connections get [`PATIENCE`] to be answered.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::time::{Duration, Instant};
 
@@ -11,6 +11,7 @@ use anyhow::Result;
 use lab::{PATIENCE, SILENCE};
 
 use crate::sample::{Sample, Sight, Sights};
+use crate::surroundings::Surroundings;
 use crate::tolerated::{self, Circumstances};
 
 /// A side stops after this many connections for each different answer that it has had. A further
@@ -27,8 +28,8 @@ pub struct Comparison {
     pub ours: Sights,
     pub theirs: Sights,
     connections: usize,
-    /// The documented differences that it took to make the two sides agree.
-    excuses: Vec<&'static str>,
+    /// The documented difference that it took to make the two sides agree.
+    excuse: Option<&'static str>,
     pub agrees: bool,
 }
 
@@ -65,18 +66,14 @@ fn listen(sides: &mut [Sample; 2], limit: Duration) -> Result<()> {
 }
 
 fn check_sides([ours, theirs]: &[Sample; 2], circumstances: &Circumstances) -> Comparison {
-    let (mut our_sights, their_sights) = (ours.sights(), theirs.sights());
-    if ours.was_forbidden {
-        our_sights.insert(Sight::Failed(std::io::ErrorKind::PermissionDenied));
-    }
+    let (our_sights, their_sights) = (ours.sights(), theirs.sights());
     let is_same = our_sights == their_sights;
     let excuse = (!is_same)
         .then(|| tolerated::excuse(circumstances, &our_sights, &their_sights))
         .flatten();
-    let no_eperm = theirs.was_forbidden.then_some(tolerated::NO_EPERM);
     Comparison {
         agrees: is_same || excuse.is_some(),
-        excuses: excuse.into_iter().chain(no_eperm).collect(),
+        excuse,
         connections: ours.connections + theirs.connections,
         ours: our_sights,
         theirs: their_sights,
@@ -103,6 +100,9 @@ pub struct Report {
     refused: u64,
     dropped: u64,
     excuses: BTreeMap<&'static str, u64>,
+    /// Those of the last story's nodes.
+    surroundings: String,
+    features: BTreeSet<&'static str>,
 }
 
 impl Report {
@@ -115,11 +115,19 @@ impl Report {
             Some(Sight::Dropped) => self.dropped += 1,
             Some(Sight::Failed(_)) | None => {}
         }
-        for excuse in &comparison.excuses {
+        if let Some(excuse) = comparison.excuse {
             *self.excuses.entry(excuse).or_default() += 1;
         }
         if !comparison.agrees {
             self.differences.push(describe() + &comparison.to_string());
+        }
+    }
+
+    pub fn note_surroundings(&mut self, nodes: &[Surroundings]) {
+        self.surroundings.clear();
+        for (index, surroundings) in nodes.iter().enumerate() {
+            self.surroundings += &format!("\nnode-{index} has {surroundings}");
+            self.features.extend(&surroundings.features);
         }
     }
 
@@ -132,15 +140,19 @@ impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(
             f,
-            "{} probes ({} answered, {} refused, {} dropped), {} connections, {} differences, tolerated: {:?}",
+            "{} probes ({} answered, {} refused, {} dropped), {} connections, {} kinds of surroundings, {} differences, tolerated: {:?}",
             self.probes,
             self.answered,
             self.refused,
             self.dropped,
             self.connections,
+            self.features.len(),
             self.differences.len(),
             self.excuses,
         )?;
+        if !self.differences.is_empty() {
+            f.write_str(&self.surroundings)?;
+        }
         let mut shown = self.differences.iter().take(DIFFERENCES_SHOWN);
         shown.try_for_each(|difference| write!(f, "\n{difference}"))
     }

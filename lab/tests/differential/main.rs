@@ -1,26 +1,33 @@
 //! Seeded random clusters under this proxy and under the real kube-proxy, which must look the same.
 //!
 //! `DIFFERENTIAL_PROBES` sets the least number of probes on each pod network, and
-//! `DIFFERENTIAL_SEED` the first seed.
+//! `DIFFERENTIAL_SEED` the first seed. A story gives one node all three paths, one the tc and
+//! conntrack paths, and one conntrack alone. `EBPF_PROXY_LAB_FULL=1` plays more seeds, and adds
+//! stories with each of those settings on every node.
 
 mod compare;
 mod random;
 mod sample;
+mod surroundings;
 mod tolerated;
 mod twins;
+mod uplink;
 
 use std::env;
 use std::process::ExitCode;
 use std::sync::Mutex;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use lab::{Cni, Launch, Policy, Spec};
+use lab::faults::is_full_run;
+use lab::{Cni, Launch, Policy, Proxy, Spec};
 use libtest_mimic::{Arguments, Trial};
 
 use crate::compare::Report;
-use crate::twins::{Fault, Twins};
+use crate::twins::{Fault, Story, Twins};
 
+/// A seed makes 432.
 const QUICK_PROBES: u64 = 400;
+const FULL_PROBES: u64 = 1200;
 
 /// Each pod network has seeds of its own. kube-proxy can't serve a bridge without br_netfilter.
 const FIRST_SEEDS: [(Cni, u64); 3] = [(Cni::Bridge, 1000), (Cni::Vxlan, 2000), (Cni::Routed, 3000)];
@@ -41,17 +48,26 @@ fn main() -> ExitCode {
     }
     arguments.test_threads = Some(1);
 
-    let agreements = FIRST_SEEDS.map(|(cni, seed)| {
-        trial(cni, "agrees_with_kube_proxy", move |twins| {
-            agree(twins, seed)
-        })
-    });
-    let catches = FAULTS.map(|(name, fault)| {
+    let mut trials = Vec::new();
+    for (cni, seed) in FIRST_SEEDS {
+        trials.push(trial(cni, "agrees_with_kube_proxy", move |twins| {
+            agree(twins, seed, None)
+        }));
+        let uniform = Proxy::PATHS.into_iter().filter(|_| is_full_run());
+        for (proxy, seed) in uniform.zip((seed + 100..).step_by(100)) {
+            let name = format!("{}/agrees_with_kube_proxy", proxy.name());
+            trials.push(trial(cni, &name, move |twins| {
+                agree(twins, seed, Some(proxy))
+            }));
+        }
+    }
+    let in_full = is_full_run().then_some(("other_surroundings", Fault::NoSurroundings));
+    trials.extend(FAULTS.into_iter().chain(in_full).map(|(name, fault)| {
         trial(Cni::Routed, &format!("catches_{name}"), move |twins| {
             catch(twins, fault)
         })
-    });
-    libtest_mimic::run(&arguments, agreements.into_iter().chain(catches).collect()).exit_code()
+    }));
+    libtest_mimic::run(&arguments, trials).exit_code()
 }
 
 /// Trials in a row on one pod network share their clusters.
@@ -61,19 +77,32 @@ fn trial(cni: Cni, name: &str, test: impl FnOnce(&Twins) -> Result<()> + Send + 
         let mut running = RUNNING.lock().map_err(|_| anyhow!("a trial panicked"))?;
         let reusable = running.take().filter(|twins| twins.cni() == cni);
         let twins = reusable.map_or_else(|| Twins::start(cni), Ok)?;
-        test(running.insert(twins))
+        // A story that fails may leave its surroundings in place.
+        test(&twins).map(|()| *running = Some(twins))
     };
     Trial::test(format!("{}/{name}", cni.name()), move || {
         run().map_err(|error| format!("{error:#}").into())
     })
 }
 
-fn agree(twins: &Twins, first_seed: u64) -> Result<()> {
-    let wanted = setting("DIFFERENTIAL_PROBES", QUICK_PROBES)?;
+fn agree(twins: &Twins, first_seed: u64, proxy: Option<Proxy>) -> Result<()> {
+    let usual = if is_full_run() {
+        FULL_PROBES
+    } else {
+        QUICK_PROBES
+    };
+    let wanted = setting("DIFFERENTIAL_PROBES", usual)?;
     let mut seed = setting("DIFFERENTIAL_SEED", first_seed)?;
     let mut report = Report::default();
     while report.probes < wanted && report.differences.is_empty() {
-        twins.play(seed, None, &mut report)?;
+        twins.play(
+            Story {
+                seed,
+                proxy,
+                fault: None,
+            },
+            &mut report,
+        )?;
         seed += 1;
     }
     ensure!(
@@ -91,7 +120,14 @@ fn agree(twins: &Twins, first_seed: u64) -> Result<()> {
 fn catch(twins: &Twins, fault: Fault) -> Result<()> {
     let [.., (_, seed)] = FIRST_SEEDS;
     let mut report = Report::default();
-    twins.play(seed, Some(fault), &mut report)?;
+    twins.play(
+        Story {
+            seed,
+            proxy: None,
+            fault: Some(fault),
+        },
+        &mut report,
+    )?;
     ensure!(!report.differences.is_empty(), "it went unseen: {report}");
     Ok(())
 }

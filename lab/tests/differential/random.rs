@@ -4,18 +4,19 @@ use std::fmt::Write;
 
 use fastrand::Rng;
 use lab::addresses::CLUSTER_CIDRS;
-use lab::{Cluster, Cni, Endpoint, Family, Ips, Kind, Policy, SocketLb, Spec, Target, Targets};
-use lab::{tcp, udp};
+use lab::{Cluster, Cni, Endpoint, Family, Host, Ips, Kind, Policy, Proxy, SocketLb, Spec};
+use lab::{Target, Targets, tcp, udp};
 
 use crate::twins::{Client, Side};
+use crate::uplink;
 
 const MOST_ENDPOINTS: usize = 5;
 const PORTS: [u16; 2] = [80, 81];
 
 pub struct Dice<'a> {
-    rng: Rng,
+    pub rng: Rng,
     /// Both sides have the same hosts at the same addresses, so either will do.
-    side: &'a Side,
+    pub side: &'a Side,
 }
 
 /// A Service, with the addresses that it has whenever it has externalIPs.
@@ -34,16 +35,22 @@ impl<'a> Dice<'a> {
         &self.side.cluster
     }
 
-    fn one_in(&mut self, times: u8) -> bool {
+    pub fn one_in(&mut self, times: u8) -> bool {
         self.rng.u8(..times) == 0
     }
 
-    fn pick<'t, T>(&mut self, choices: &'t [T]) -> &'t T {
+    pub fn pick<'t, T>(&mut self, choices: &'t [T]) -> &'t T {
         &choices[self.rng.usize(..choices.len())]
     }
 
-    pub fn socket_lb(&mut self) -> SocketLb {
-        *self.pick(&[SocketLb::All, SocketLb::All, SocketLb::Host, SocketLb::Off])
+    /// One of the three settings for each node. With the socket path on, it may be for the node only.
+    pub fn paths(&mut self) -> [Proxy; 3] {
+        let mut paths = Proxy::PATHS;
+        if self.one_in(8) {
+            paths[0] = Proxy::Ours(SocketLb::Host);
+        }
+        self.rng.shuffle(&mut paths);
+        paths
     }
 
     /// Flags that both proxies take.
@@ -69,6 +76,12 @@ impl<'a> Dice<'a> {
         ];
         let mut flags = self.pick(&detectors).to_vec();
         flags.extend(self.one_in(5).then_some("--masquerade-all"));
+        flags.push(*self.pick(&[
+            "--nodeport-addresses=primary",
+            "--nodeport-addresses=0.0.0.0/0,::/0",
+            "--nodeport-addresses=192.168.0.0/16,172.20.0.0/24,fd00:192::/64",
+        ]));
+        flags.push("--proxy-mode=nftables");
         flags
     }
 
@@ -82,6 +95,9 @@ impl<'a> Dice<'a> {
         let first = 30000 + (spec.cluster_ips.v4.to_bits() % 900) as u16 * 3;
         spec.node_ports = PORTS.into_iter().zip(first..).collect();
         spec.health_check_port = Some(first + 2);
+        if self.one_in(8) {
+            keep_on_conntrack(&mut spec);
+        }
         let spare_ips = self.cluster().external_ips();
         let mut draft = Draft { spec, spare_ips };
         for aspect in Self::ASPECTS {
@@ -201,7 +217,11 @@ impl<'a> Dice<'a> {
     pub fn probe(&mut self, Draft { spec, spare_ips }: &Draft) -> (usize, Target) {
         let index = self.rng.usize(..self.side.clients.len());
         let Client { node, .. } = self.side.clients[index];
-        let nodes = [self.cluster().node(node), self.pick(self.cluster().nodes())];
+        let other = self.rng.usize(..self.cluster().nodes().len());
+        let nodes = [node, other].map(|index| match self.one_in(5) {
+            true => self.cluster().node(index).at(uplink::addresses(index)),
+            false => Host::clone(self.cluster().node(index)),
+        });
         let is_stray = self.one_in(8);
 
         let mut targets = Targets::default();
@@ -219,23 +239,30 @@ impl<'a> Dice<'a> {
             if spec.kind == Kind::NodePort
                 || spec.kind == Kind::LoadBalancer && spec.allocate_node_ports
             {
-                targets = targets + spec.node_port(nodes[0], port) + spec.node_port(nodes[1], port);
+                targets =
+                    targets + spec.node_port(&nodes[0], port) + spec.node_port(&nodes[1], port);
             }
         }
         (index, *self.pick(&targets))
     }
 }
 
+/// kube-proxy ignores the annotation.
+pub fn keep_on_conntrack(spec: &mut Spec) {
+    spec.annotation("ebpf-proxy/datapath", "conntrack");
+}
+
 /// What decides a Service's behaviour, for the report of a difference.
 pub fn describe(spec: &Spec) -> String {
     let mut text = format!(
-        "  {:?} {:?}, internal {:?}, external {:?}, proxying balancer {}, ranges {:?}\n",
+        "  {:?} {:?}, internal {:?}, external {:?}, proxying balancer {}, ranges {:?}, {:?}\n",
         spec.kind,
         spec.families,
         spec.internal_policy,
         spec.external_policy,
         spec.balancer_proxies,
-        spec.source_ranges
+        spec.source_ranges,
+        spec.annotations
     );
     for endpoint in &spec.endpoints {
         let Endpoint {

@@ -47,8 +47,6 @@ pub struct Sample<'a> {
     client: &'a Host,
     target: Target,
     pub connections: usize,
-    /// Whether sending a datagram ever gave EPERM.
-    pub was_forbidden: bool,
     ended: Sights,
     open: Vec<Attempt>,
 }
@@ -59,7 +57,6 @@ impl<'a> Sample<'a> {
             client,
             target,
             connections: 0,
-            was_forbidden: false,
             ended: Sights::new(),
             open: Vec::new(),
         }
@@ -106,9 +103,9 @@ impl<'a> Sample<'a> {
             }
             _ if !is_udp => {}
             _ => match attempt.ask() {
-                // A refusal may still follow.
+                // netfilter dropped or rejected a node's own datagram. A refusal may still follow.
                 Err(error) if error.kind() == ErrorKind::PermissionDenied => {
-                    self.was_forbidden = true;
+                    self.ended.insert(error.into());
                 }
                 sent => sent?,
             },

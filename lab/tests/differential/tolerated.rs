@@ -2,13 +2,9 @@
 
 use std::net::IpAddr;
 
-use lab::{Host, Node, Protocol, Proxy, SocketLb, Spec, Target};
+use lab::{Host, Ips, Node, Protocol, Proxy, SocketLb, Spec, Target};
 
 use crate::sample::{Sight, Sights};
-
-/// netfilter fails the `send` of a node's own datagram that it drops or rejects. What follows the
-/// error, a refusal or silence, is compared as usual.
-pub const NO_EPERM: &str = "No EPERM";
 
 pub struct Circumstances<'a> {
     pub client: &'a Host,
@@ -16,6 +12,8 @@ pub struct Circumstances<'a> {
     pub service: &'a Spec,
     /// The node that first sees the client's packets.
     pub node: &'a Node,
+    /// That node's other addresses, if it routes its own packets to pods that way.
+    pub second_uplink: Option<Ips>,
 }
 
 /// Why the two sides may differ, if they differ only in source addresses, for a listed reason.

@@ -5,12 +5,15 @@ use std::sync::Mutex;
 
 use anyhow::{Context, Result, ensure};
 use lab::addresses::SERVICE_CIDRS;
-use lab::{Backend, Cluster, Cni, Config, Host, Launch, Proxy, Service, Spec, Target, in_parallel};
+use lab::{Backend, Cluster, Cni, Config, Host, Launch, Node, Proxy, Service, Spec};
+use lab::{Target, in_parallel};
 
 use crate::compare::{Report, compare};
-use crate::random::{Dice, Draft, describe};
+use crate::random::{Dice, Draft, describe, keep_on_conntrack};
 use crate::sample::Sample;
+use crate::surroundings::Surroundings;
 use crate::tolerated::Circumstances;
+use crate::uplink;
 
 const SERVICES: usize = 12;
 /// The first creates the Services, and each later one edits or replaces them all.
@@ -27,6 +30,17 @@ const EXTERNAL_CIDRS: [&str; 2] = ["198.18.0.0/16", "2001:db8::/64"];
 pub enum Fault {
     Flags(fn(&mut Launch)),
     Service(fn(&mut Spec)),
+    /// Its nodes don't get what the seed drew for them.
+    NoSurroundings,
+}
+
+/// What to tell both clusters.
+#[derive(Clone, Copy)]
+pub struct Story {
+    pub seed: u64,
+    /// This proxy's setting on every node. By default, each of the three has a node.
+    pub proxy: Option<Proxy>,
+    pub fault: Option<Fault>,
 }
 
 pub struct Client {
@@ -47,10 +61,11 @@ impl Side {
         let mut config = Config::new(cni, Proxy::None);
         config.zones = ["zone-a", "zone-a", "zone-b"].map(String::from).into();
         let cluster = Cluster::start(config)?;
+        uplink::connect(&cluster)?;
         let (mut clients, mut backends) = (Vec::new(), Vec::new());
         for (index, node) in cluster.nodes().iter().enumerate() {
             let outsider = cluster.outsider(&format!("outsider-{index}"))?;
-            for cidrs in [SERVICE_CIDRS, EXTERNAL_CIDRS] {
+            for cidrs in [SERVICE_CIDRS, EXTERNAL_CIDRS, uplink::CIDRS] {
                 for (cidr, gateway) in cidrs.into_iter().zip(node.ips().both()) {
                     outsider.ip(&format!("route add {cidr} via {gateway}"))?;
                 }
@@ -132,12 +147,39 @@ impl Twins {
         Ok(text)
     }
 
-    /// Plays the story of `seed` to its end, or to the first round with a difference.
-    pub fn play(&self, seed: u64, fault: Option<Fault>, report: &mut Report) -> Result<()> {
-        let mut dice = Dice::new(seed, &self.theirs);
-        self.start_proxies(&mut dice, fault)?;
-
+    /// Plays the story to its end, or to the first round with a difference.
+    pub fn play(&self, story: Story, report: &mut Report) -> Result<()> {
+        let mut dice = Dice::new(story.seed, &self.theirs);
         let mut drafts: Vec<_> = (0..SERVICES).map(|_| dice.service()).collect();
+        keep_on_conntrack(&mut drafts[0].spec);
+        let surroundings: Vec<_> = (0..self.ours.cluster.nodes().len())
+            .map(|node| Surroundings::draw(&mut dice, node, &drafts))
+            .collect();
+        report.note_surroundings(&surroundings);
+
+        let sides = match story.fault {
+            Some(Fault::NoSurroundings) => &[&self.theirs][..],
+            _ => &[&self.theirs, &self.ours],
+        };
+        let on_each_node = |act: fn(&Surroundings, &Node) -> Result<()>| {
+            let nodes =
+                (sides.iter()).flat_map(|side| surroundings.iter().zip(side.cluster.nodes()));
+            in_parallel(nodes, |(surroundings, node)| act(surroundings, node))
+        };
+        on_each_node(Surroundings::apply)?;
+        self.start_proxies(&mut dice, story)?;
+        self.play_rounds(story, &mut dice, drafts, &surroundings, report)?;
+        on_each_node(Surroundings::remove).map(drop)
+    }
+
+    fn play_rounds(
+        &self,
+        Story { seed, fault, .. }: Story,
+        dice: &mut Dice,
+        mut drafts: Vec<Draft>,
+        surroundings: &[Surroundings],
+        report: &mut Report,
+    ) -> Result<()> {
         let (mut our_services, mut their_services) = (Vec::new(), Vec::new());
         for round in 0..ROUNDS {
             if round > 0 {
@@ -162,7 +204,8 @@ impl Twins {
             for draft in &drafts {
                 probes.extend((0..PROBES_PER_SERVICE).map(|_| (dice.probe(draft), &draft.spec)));
             }
-            self.probe(probes, &format!("seed {seed}, round {round}"), report)?;
+            let when = format!("seed {seed}, round {round}");
+            self.probe(probes, surroundings, &when, report)?;
             if !report.differences.is_empty() {
                 break;
             }
@@ -171,14 +214,14 @@ impl Twins {
     }
 
     /// Each node gets flags of its own, so one story tries three configurations.
-    fn start_proxies(&self, dice: &mut Dice, fault: Option<Fault>) -> Result<()> {
+    fn start_proxies(&self, dice: &mut Dice, story: Story) -> Result<()> {
         let (mut ours, mut theirs) = (Vec::new(), Vec::new());
-        for _ in self.ours.cluster.nodes() {
+        for drawn in dice.paths() {
             let flags = dice.flags();
-            ours.push(Proxy::Ours(dice.socket_lb()).with_flags(&flags));
+            ours.push(story.proxy.unwrap_or(drawn).with_flags(&flags));
             theirs.push(Proxy::Nftables.with_flags(&flags));
         }
-        if let Some(Fault::Flags(damage)) = fault {
+        if let Some(Fault::Flags(damage)) = story.fault {
             ours.iter_mut().for_each(damage);
         }
         self.ours.relaunch(&ours)?;
@@ -188,6 +231,7 @@ impl Twins {
     fn probe(
         &self,
         probes: Vec<((usize, Target), &Spec)>,
+        surroundings: &[Surroundings],
         when: &str,
         report: &mut Report,
     ) -> Result<()> {
@@ -207,6 +251,8 @@ impl Twins {
                     target,
                     service,
                     node,
+                    second_uplink: (surroundings[ours.node].steers_own_packets)
+                        .then(|| uplink::addresses(ours.node)),
                 };
                 let samples = [ours, theirs].map(|client| Sample::new(&client.host, target));
                 let comparison = compare(samples, &circumstances)?;
