@@ -10,15 +10,17 @@
 mod layout;
 
 pub mod checksum;
-pub mod filter;
 pub mod flow;
+pub mod kernel;
 pub mod net;
 pub mod node;
 pub mod policy;
+pub mod prefilter;
+pub mod readout;
 pub mod report;
 pub mod service;
 pub mod tcp;
 pub mod time;
 
 /// The version of the pinned maps' names, keys, values and hash functions.
-pub const LAYOUT_VERSION: u32 = 1;
+pub const LAYOUT_VERSION: u32 = 2;

@@ -22,17 +22,19 @@ stored! { 112,
         /// Outbound ports of mesh sidecars, ended by a zero.
         pub mesh_ports: [u16; MESH_PORTS],
         pub timeouts: Timeouts,
-        pub first_snat_port: u16,
-        pub snat_ports: u16,
+        /// Not read. Layout 1 had a port range here, and the fields below keep their places.
+        pub _unused: [u8; 4],
         /// Pods are told by [`Device::leads_to_pods`], not by their address.
         pub detect_by_device: u8,
         pub masquerade_all: u8,
-        /// The socket hook serves only the node's own namespace.
-        pub shortcut_host_only: u8,
-        /// The kernel's file system clients lose the address that they dialled
+        /// The socket path serves only the node's own namespace.
+        pub socket_host_only: u8,
+        /// The kernel's file system clients lose their server's address
         /// if a socket hook changes it, as they do before Linux 6.6.
-        pub shortcut_spares_mounts: u8,
-        pub _pad: [u8; 8],
+        pub socket_spares_mounts: u8,
+        /// NodePorts are served on a local address that `node_addrs` doesn't list.
+        pub node_ports_everywhere: u8,
+        pub _pad: [u8; 7],
     }
 }
 
@@ -68,14 +70,13 @@ coded! {
         /// Changes after each write that may take a backend from a UDP flow,
         /// so that flows check their backend only then.
         Epoch = 0 as "epoch",
-        /// The [`Moment`] until which detours hold. The agent keeps renewing
+        /// The [`Moment`] until which failover sets hold. The agent keeps renewing
         /// it, so an ejection ends by itself if the agent dies.
         FailoverLease = 1 as "detour lease",
-        /// The [`Moment`] until which the packet path drops the SYNs that would
-        /// open a flow, so that none is caught between two flow tables.
-        HoldNew = 2 as "hold new",
-        /// The [`Moment`] until which it drops every packet of a Service's TCP
-        /// flow, while those are handed over to netfilter.
+        /// The [`Moment`] until which the tc path leaves every new flow to conntrack.
+        Draining = 4 as "draining",
+        /// The [`Moment`] until which the tc path drops the packets of its TCP flows,
+        /// while those are handed over to conntrack.
         HoldAll = 3 as "hold all",
     }
 }
@@ -90,61 +91,50 @@ pub const fn lease_holds(value: u32, now: Moment) -> bool {
     value != 0 && now.is_before(Moment { millis: value }, LONGEST_LEASE + SECOND)
 }
 
-stored! { 48,
-    /// Value of `devices`, by interface index.
+stored! { 20,
+    /// Value of `interfaces`, by interface index.
     pub struct Device {
-        /// What a packet that leaves by this device is masqueraded to.
-        pub source_v4: Ip,
-        pub source_v6: Ip,
         /// The index of the bridge that this is a port of, or zero.
         pub bridge: u32,
         /// The id of the namespace at its far end, or [`Device::NO_PEER`].
         pub peer_netns: i32,
+        pub bridge_mac: [u8; 6],
+        /// Local-traffic detection by device counts its packets as pods'.
         pub leads_to_pods: u8,
-        /// It leads to other machines, and not to this node's pods.
-        pub is_uplink: u8,
-        pub _pad: [u8; 6],
+        /// The tc path may open flows here. It serves those that it has in any case.
+        pub takes_flows: u8,
+        pub _pad: [u8; 4],
     }
 }
 
 impl Device {
-    /// As a namespace id, this names the node's own.
     pub const NO_PEER: i32 = -1;
-
-    /// The masquerade address for packets to `destination`.
-    #[inline(always)]
-    pub fn source_for(&self, destination: Ip) -> Ip {
-        if destination.is_v4() {
-            self.source_v4
-        } else {
-            self.source_v6
-        }
-    }
 }
 
 stored! { 2,
     /// Value of `node_addrs`, which holds each of the node's own addresses.
     pub struct NodeAddress {
         pub serves_node_ports: u8,
-        /// A ClusterIP with this address is left to whoever bound it.
+        /// A ClusterIP with this address is left to the conntrack path, since whoever
+        /// bound it, such as a node-local DNS cache, takes its traffic with netfilter rules.
         pub overrides_cluster_ip: u8,
     }
 }
 
 stored! { 8,
-    /// A cell of `handshakes`, which tells the agent of unanswered connections.
+    /// A slot of `handshakes`, which tells the agent of unanswered connections.
     pub struct Handshake {
-        /// The node of the backend last dialled in this cell.
+        /// The node of the backend that last used this slot.
         pub node: NodeId,
         /// When the oldest unanswered attempt began, or zero.
         pub waiting_since: Moment,
     }
 }
 
-pub const HANDSHAKE_CELLS: usize = 4096;
+pub const HANDSHAKE_SLOTS: usize = 4096;
 
-/// The cell of a backend. Its address is all that its answer carries.
+/// The slot of a backend. Its address is all that its answer carries.
 #[inline(always)]
-pub fn handshake_cell(backend: Ip) -> u32 {
-    (backend.hash_with(0) >> (64 - HANDSHAKE_CELLS.ilog2())) as u32
+pub fn handshake_slot(backend: Ip) -> u32 {
+    (backend.hash_with(0) >> (64 - HANDSHAKE_SLOTS.ilog2())) as u32
 }

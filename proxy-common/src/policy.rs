@@ -1,7 +1,8 @@
 //! Which backends a client gets, whether its address is kept, and by which path.
 
+use crate::net::{SCTP, TCP};
 use crate::node::Settings;
-use crate::service::{Frontend, FrontendKind, Scheduler, Set};
+use crate::service::{Frontend, FrontendKey, FrontendKind, Scheduler, Set};
 
 coded! {
     /// What local-traffic detection says of a client.
@@ -52,27 +53,75 @@ pub fn route(frontend: &Frontend, client: Client, masquerade_all: bool) -> Route
 }
 
 coded! {
-    /// Why a frontend's connections can't be decided at `connect()`, whoever makes them.
-    pub enum Obstacle {
-        NotClusterIp = 0 as "only a ClusterIP takes the socket shortcut",
-        MasqueradeAll = 1 as "all traffic is masqueraded",
-        Affinity = 2 as "session affinity needs the client's address",
-        Scheduler = 3 as "the scheduler needs to see the connection",
-        Mount = 4 as "before Linux 6.6, NFS and SMB can't take the socket shortcut",
+    /// The three ways in which a decision is carried out, in the order that a connection meets them.
+    pub enum Path {
+        Socket = 0 as "socket",
+        Tc = 1 as "tc",
+        Conntrack = 2 as "conntrack",
     }
 }
 
-/// The socket hook doesn't know the client's address, can't change it, and never
-/// sees the connection end.
+coded! {
+    /// Why a path leaves a frontend's connections to the next, whoever makes them.
+    pub enum Obstacle {
+        NotClusterIp = 0 as "only a ClusterIP takes this path",
+        MasqueradeAll = 1 as "all traffic is masqueraded",
+        Affinity = 2 as "session affinity needs the client's address",
+        Scheduler = 3 as "the scheduler needs to see the connection",
+        Mount = 4 as "before Linux 6.6, NFS and SMB can't take the socket path",
+        Annotation = 5 as "the Service is annotated to take the conntrack path",
+        Sctp = 6 as "only conntrack translates SCTP",
+        HelperPort = 7 as "a conntrack helper may need to see this port's Service address",
+        Udp = 8 as "a connected UDP socket would stay on a dead backend",
+    }
+}
+
+/// Whether one of the kernel's conntrack helpers is meant for this port. A helper
+/// rewrites addresses inside the payload, and expects related connections.
 #[inline(always)]
-pub fn shortcut_obstacle(frontend: &Frontend, port: u16, settings: &Settings) -> Option<Obstacle> {
+const fn has_helper(key: &FrontendKey) -> bool {
+    if key.protocol == TCP {
+        // FTP, H.323, PPTP, SIP, SANE and IRC.
+        matches!(key.port, 21 | 1720 | 1723 | 5060 | 6566 | 6667)
+    } else {
+        // TFTP, H.323, SIP and Amanda.
+        matches!(key.port, 69 | 1719 | 5060 | 10080)
+    }
+}
+
+/// The tc path changes only the destination, and does so before netfilter sees the packet.
+#[inline(always)]
+pub fn tc_obstacle(key: &FrontendKey, frontend: &Frontend, settings: &Settings) -> Option<Obstacle> {
+    Some(if frontend.kind() != FrontendKind::ClusterIp {
+        Obstacle::NotClusterIp
+    } else if frontend.conntrack_only != 0 {
+        Obstacle::Annotation
+    } else if settings.masquerade_all != 0 {
+        Obstacle::MasqueradeAll
+    } else if key.protocol == SCTP {
+        Obstacle::Sctp
+    } else if has_helper(key) {
+        Obstacle::HelperPort
+    } else {
+        return None;
+    })
+}
+
+/// The socket path has the same limits. It also doesn't know the client's address, and
+/// never sees the connection end.
+#[inline(always)]
+pub fn socket_obstacle(
+    key: &FrontendKey,
+    frontend: &Frontend,
+    settings: &Settings,
+) -> Option<Obstacle> {
     const PORTMAPPER: u16 = 111;
     const SMB: u16 = 445;
     const NFS: u16 = 2049;
-    Some(if frontend.kind() != FrontendKind::ClusterIp {
-        Obstacle::NotClusterIp
-    } else if settings.masquerade_all != 0 {
-        Obstacle::MasqueradeAll
+    Some(if let Some(obstacle) = tc_obstacle(key, frontend, settings) {
+        obstacle
+    } else if key.protocol != TCP {
+        Obstacle::Udp
     } else if frontend.affinity_seconds != 0 {
         Obstacle::Affinity
     } else if !matches!(
@@ -80,7 +129,7 @@ pub fn shortcut_obstacle(frontend: &Frontend, port: u16, settings: &Settings) ->
         Scheduler::Random | Scheduler::RoundRobin
     ) {
         Obstacle::Scheduler
-    } else if settings.shortcut_spares_mounts != 0 && matches!(port, PORTMAPPER | SMB | NFS) {
+    } else if settings.socket_spares_mounts != 0 && matches!(key.port, PORTMAPPER | SMB | NFS) {
         Obstacle::Mount
     } else {
         return None;

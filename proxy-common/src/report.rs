@@ -7,10 +7,10 @@ use crate::time::{Moment, SECOND};
 coded! {
     /// What became of a new connection or a packet. `outcomes` counts each, per CPU.
     pub enum Outcome {
-        /// Given a backend on the packet path.
+        /// Given a backend by the tc path or the conntrack path.
         Translated = 0 as "translated",
         /// Given a backend at `connect()`.
-        Shortcut = 1 as "shortcut",
+        SocketTranslated = 1 as "shortcut",
         /// Refused: the Service has no usable endpoint.
         NoEndpoints = 2 as "no_endpoints",
         /// Refused: the ClusterIP has no such port.
@@ -23,35 +23,52 @@ coded! {
         UnallocatedAddress = 6 as "unallocated_address",
         /// Dropped: a slot of `backends` is missing.
         MissingBackend = 7 as "missing_backend",
-        /// Dropped: every flow that could have made room is live.
+        /// Dropped: a direct connection had to change its port, and the flow table had no place for it.
         FlowTableFull = 8 as "flow_table_full",
-        /// Dropped: no source port towards the backend is free.
+        /// Dropped: a direct connection had to change its port, and no other was free.
         PortsExhausted = 9 as "ports_exhausted",
-        /// Dropped: the node has no route to the backend, or no address to send from.
+        /// Not counted: the kernel routes. The label stays for dashboards that name it.
         NoRoute = 10 as "no_route",
-        /// Answered with an ICMP error: too big for the route to the backend.
+        /// Not counted, like `NoRoute`: the kernel reports a packet that is too big.
         TooBig = 11 as "too_big",
         /// Dropped: the kernel would not let the packet be changed.
         RewriteFailed = 12 as "rewrite_failed",
-        /// A refusal was not sent, as too many had been.
+        /// Not counted, like `NoRoute`: the kernel limits the rate of refusals.
         RateLimited = 13 as "rate_limited",
         /// Served, but the client's backend could not be remembered.
         AffinityFull = 14 as "affinity_full",
-        /// A SYN was lost, as another connection, such as one that the CNI
-        /// masquerades, had its source port. The next SYN gets another.
+        /// A SYN was lost, as a connection that the tc path couldn't see had its tuple.
+        /// The next SYN is left to conntrack.
         PortClash = 15 as "port_clash",
-        /// Dropped, for TCP to send again: the flow table is being replaced or handed over.
+        /// Dropped, for TCP to send again: its flow is being handed over to conntrack.
         Held = 16 as "held",
+        /// Served by conntrack, since the flow table had no place for it.
+        FlowTableOverflow = 17 as "flow_table_overflow",
+        /// Dropped: other packets kept overwriting the decision while netfilter read it.
+        DecisionLost = 18 as "decision_lost",
+        /// Dropped: another machine sent it to a loopback address.
+        Martian = 19 as "martian",
+        /// An ICMP redirect about a translated flow was kept from the client.
+        RedirectHidden = 20 as "redirect_hidden",
     }
 }
 
 /// The length of `outcomes`, with room for later ones.
 pub const OUTCOME_SLOTS: usize = 32;
+/// This slot counts the conntrack path's share of [`Outcome::Translated`].
+pub const CONNTRACK_SHARE_SLOT: u32 = 31;
 
 impl Outcome {
-    /// Whether the packet did not go on.
+    /// Whether somebody's packet did not go on.
     pub const fn is_drop(self) -> bool {
-        !matches!(self, Self::Translated | Self::Shortcut | Self::AffinityFull)
+        !matches!(
+            self,
+            Self::Translated
+                | Self::SocketTranslated
+                | Self::AffinityFull
+                | Self::FlowTableOverflow
+                | Self::RedirectHidden
+        )
     }
 }
 
@@ -70,7 +87,7 @@ pub const TRACE_LEASE: u32 = 5 * SECOND;
 stored! { 80,
     /// A record of the `trace` ring buffer.
     pub struct Decision {
-        /// As dialled. The source is unknown, and zero, at `connect()`.
+        /// The original tuple. The source is unknown, and zero, at `connect()`.
         pub tuple: Tuple,
         pub service_port: ServicePortId,
         /// Zero unless one was chosen.
@@ -80,6 +97,8 @@ stored! { 80,
         /// The [`Set`](crate::service::Set) that applied.
         pub set: u8,
         pub masquerade: u8,
-        pub _pad: [u8; 5],
+        /// The [`Path`](crate::policy::Path) that carried it out.
+        pub path: u8,
+        pub _pad: [u8; 4],
     }
 }

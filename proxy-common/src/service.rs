@@ -126,16 +126,16 @@ impl FrontendKey {
 }
 
 stored! { 32,
-    /// A slot of `dialled_slots`: what a socket dialled before the shortcut changed
-    /// it. A socket whose slot is taken keeps that in `dialled`, which costs an allocation.
-    pub struct DialledSlot {
+    /// A slot of `peer_slots`: the address that a socket asked for, before the socket path
+    /// changed it. A socket whose slot is taken keeps that in `peers`, which costs an allocation.
+    pub struct PeerSlot {
         /// The socket's cookie until it is closed, and then zero.
         pub socket: u64,
         pub frontend: FrontendKey,
     }
 }
 
-pub const DIALLED_SLOTS: usize = 1 << 14;
+pub const PEER_SLOTS: usize = 1 << 14;
 
 stored! { 40,
     /// Value of `services`.

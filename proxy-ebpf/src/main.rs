@@ -1,8 +1,12 @@
 //! The kernel programs of ebpf-proxy. `docs/architecture.md` follows a packet
 //! through them.
+//!
+//! ```text
+//! sys <- maps, packet <- report <- lb, flow <- sock, tc, netfilter <- programs
+//! ```
 #![no_std]
 #![no_main]
-#![feature(asm_experimental_arch, core_intrinsics)]
+#![feature(asm_experimental_arch, core_intrinsics, stmt_expr_attributes)]
 #![expect(
     internal_features,
     reason = "the BPF target has no stable atomic read-modify-write"
@@ -11,10 +15,12 @@
 #[macro_use]
 mod sys;
 
-mod flows;
+mod flow;
+mod lb;
 mod maps;
+mod netfilter;
 mod packet;
 mod programs;
 mod report;
-mod select;
-mod shortcut;
+mod sock;
+mod tc;

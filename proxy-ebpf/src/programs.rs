@@ -4,51 +4,49 @@
     reason = "programs are exported symbols in named sections"
 )]
 
-use aya_ebpf::macros::{cgroup_sock, cgroup_sock_addr, classifier};
-use aya_ebpf::programs::{SockAddrContext, SockContext, TcContext};
+use aya_ebpf::macros::{cgroup_sock, cgroup_sock_addr, classifier, socket_filter};
+use aya_ebpf::programs::{SkBuffContext, SockAddrContext, SockContext, TcContext};
 
-use crate::flows::upkeep;
-use crate::packet::{self, Framing};
-use crate::shortcut;
+use crate::netfilter::{self, Action, Stage, answer};
 use crate::sys::skb::Skb;
 use crate::sys::socket::{self, Domain, SocketCall};
+use crate::{sock, tc};
 
 #[classifier]
 pub fn proxy_ingress(ctx: TcContext) -> i32 {
-    packet::on_ingress(Skb::of(&ctx), Framing::Ethernet).code()
+    tc::from_pod(Skb::at_device(&ctx)).code()
 }
 
 #[classifier]
 pub fn proxy_egress(ctx: TcContext) -> i32 {
-    packet::on_egress(Skb::of(&ctx), Framing::Ethernet).code()
+    tc::to_pod(Skb::at_device(&ctx)).code()
 }
 
-#[classifier]
-pub fn proxy_in_l3(ctx: TcContext) -> i32 {
-    packet::on_ingress(Skb::of(&ctx), Framing::Bare).code()
+/// Declares the programs that nftables rules call, each of which says yes or no.
+macro_rules! netfilter_matches {
+    ($($name:ident: |$skb:pat_param| $body:expr,)+) => {$(
+        #[socket_filter]
+        pub fn $name(ctx: SkBuffContext) -> i64 {
+            let $skb = Skb::in_netfilter(&ctx);
+            $body.into()
+        }
+    )+};
 }
 
-#[classifier]
-pub fn proxy_out_l3(ctx: TcContext) -> i32 {
-    packet::on_egress(Skb::of(&ctx), Framing::Bare).code()
-}
-
-#[classifier]
-pub fn proxy_loopback(ctx: TcContext) -> i32 {
-    packet::on_loopback(Skb::of(&ctx)).code()
-}
-
-/// Never attached: the agent runs it.
-#[classifier]
-pub fn proxy_sweep(_: TcContext) -> i32 {
-    upkeep::sweep();
-    0
-}
-
-/// Never attached: the agent runs it. Returns 1 if the flow is in the table.
-#[classifier]
-pub fn proxy_adopt(ctx: TcContext) -> i32 {
-    upkeep::adopt(Skb::of(&ctx)).into()
+netfilter_matches! {
+    proxy_nf_early: |skb| netfilter::decide(skb, Stage::Early),
+    proxy_nf_local: |skb| netfilter::decide(skb, Stage::NodePort),
+    proxy_nf_late: |skb| netfilter::decide(skb, Stage::Late),
+    proxy_nf_chosen: |skb| answer::has_backend(skb),
+    proxy_nf_guess: |skb| answer::compare_guess(skb),
+    proxy_nf_next: |skb| answer::next_bit(skb),
+    proxy_nf_dnat: |skb| answer::confirm(skb, Action::Dnat),
+    proxy_nf_masq: |skb| answer::confirm(skb, Action::Masquerade),
+    proxy_nf_refuse: |skb| answer::confirm(skb, Action::Refuse),
+    proxy_nf_drop: |skb| answer::confirm(skb, Action::Drop),
+    proxy_nf_lost: |_| netfilter::count_lost(),
+    proxy_nf_alien: |_| netfilter::count_martian(),
+    proxy_nf_reply: |skb| netfilter::note_handshake_answer(skb),
 }
 
 /// The socket hooks never refuse a call, which its caller would see as EPERM.
@@ -56,43 +54,35 @@ const PROCEED: i32 = 1;
 
 #[cgroup_sock_addr(connect4)]
 pub fn proxy_connect4(ctx: SockAddrContext) -> i32 {
-    shortcut::connect(SocketCall::of(&ctx, Domain::Inet));
+    sock::connect(SocketCall::of(&ctx, Domain::Inet));
     PROCEED
 }
 
 #[cgroup_sock_addr(connect6)]
 pub fn proxy_connect6(ctx: SockAddrContext) -> i32 {
-    shortcut::connect(SocketCall::of(&ctx, Domain::Inet6));
+    sock::connect(SocketCall::of(&ctx, Domain::Inet6));
     PROCEED
 }
 
 #[cgroup_sock_addr(getpeername4)]
 pub fn proxy_peer4(ctx: SockAddrContext) -> i32 {
-    shortcut::name_peer(SocketCall::of(&ctx, Domain::Inet));
+    sock::name_peer(SocketCall::of(&ctx, Domain::Inet));
     PROCEED
 }
 
 #[cgroup_sock_addr(getpeername6)]
 pub fn proxy_peer6(ctx: SockAddrContext) -> i32 {
-    shortcut::name_peer(SocketCall::of(&ctx, Domain::Inet6));
+    sock::name_peer(SocketCall::of(&ctx, Domain::Inet6));
     PROCEED
 }
 
 #[cgroup_sock(sock_release)]
 pub fn proxy_release(ctx: SockContext) -> i32 {
     if let Some(socket) = socket::closing_cookie(&ctx) {
-        shortcut::release(socket);
+        sock::release(socket);
     }
     PROCEED
 }
-
-/// Set by the agent: the number of slots in `flows`.
-#[unsafe(no_mangle)]
-pub static FLOW_CAPACITY: aya_ebpf::Global<u32> = aya_ebpf::Global::new(1);
-
-/// Set by the agent. Without MPTCP, the verifier refuses the helper that detects it.
-#[unsafe(no_mangle)]
-pub static KERNEL_HAS_MPTCP: aya_ebpf::Global<u8> = aya_ebpf::Global::new(0);
 
 #[unsafe(link_section = "license")]
 #[unsafe(no_mangle)]

@@ -4,31 +4,41 @@ use core::net::Ipv6Addr;
 
 use aya_log_ebpf::debug;
 use proxy_common::net::Ip;
-use proxy_common::node::handshake_cell;
+use proxy_common::node::handshake_slot;
+use proxy_common::policy::Path;
 use proxy_common::report::{self, Decision, Outcome};
 use proxy_common::service::Backend;
 use proxy_common::time::Moment;
 
 use crate::maps::{HANDSHAKES, OUTCOMES, TRACE, TRACE_LEASE};
-use crate::sys::{self, map::Slots};
+use crate::sys::{self, map::Slots, shared::Shared};
 
 #[inline(always)]
-pub fn count(outcome: Outcome) {
-    if let Some(count) = OUTCOMES.slot(outcome as u32) {
-        *count += 1;
+fn count_in(slot: u32) {
+    // Atomic although it is per CPU: a program can be preempted by another.
+    if let Some(count) = OUTCOMES.slot(slot) {
+        count.add(1);
     }
 }
 
 #[inline(always)]
-pub fn record(decision: &mut Decision, outcome: Outcome) {
-    decision.outcome = outcome as u8;
+pub fn count(outcome: Outcome) {
+    count_in(outcome as u32);
+}
+
+#[inline(always)]
+pub fn record(decision: &mut Decision, path: Path, outcome: Outcome) {
+    (decision.path, decision.outcome) = (path as u8, outcome as u8);
     count(outcome);
+    if (path, outcome) == (Path::Conntrack, Outcome::Translated) {
+        count_in(report::CONNTRACK_SHARE_SLOT);
+    }
     publish(decision);
 }
 
 subprogram!(
     fn publish(decision: &Decision) -> () {
-        if TRACE_LEASE.slot(0).is_some_and(|lease| {
+        if TRACE_LEASE.slot(0).map(Shared::read).is_some_and(|lease| {
             lease.enabled != 0 && sys::now().is_before(lease.until, 2 * report::TRACE_LEASE)
         }) {
             // A tracer that falls behind misses records, and costs nothing more.
@@ -59,20 +69,22 @@ subprogram!(
 #[inline(always)]
 pub fn handshake_begun(backend: &Backend, now: Moment) {
     if backend.node.is_remote()
-        && let Some(cell) = HANDSHAKES.slot(handshake_cell(backend.address))
-        && cell.waiting_since.millis == 0
+        && let Some(slot) = HANDSHAKES.slot(handshake_slot(backend.address))
+        && let since = slot.field(|slot| &slot.waiting_since.millis)
+        && since.load() == 0
     {
-        cell.node = backend.node;
-        cell.waiting_since.millis = now.millis | 1;
+        slot.field(|slot| &slot.node.id).store(backend.node.id);
+        since.store(now.millis | 1);
     }
 }
 
 /// Notes that `source` has accepted or refused a connection.
 #[inline(always)]
 pub fn handshake_answered(source: Ip) {
-    if let Some(cell) = HANDSHAKES.slot(handshake_cell(source))
-        && cell.waiting_since.millis != 0
+    if let Some(slot) = HANDSHAKES.slot(handshake_slot(source))
+        && let since = slot.field(|slot| &slot.waiting_since.millis)
+        && since.load() != 0
     {
-        cell.waiting_since.millis = 0;
+        since.store(0);
     }
 }

@@ -1,106 +1,72 @@
-//! Translated connections, and when they end.
+//! The connections that the tc path translates, and when they end.
 //!
-//! A request has up to three forms on a node:
+//! A request has two forms. Routing and netfilter see only the second.
 //!
 //! ```text
-//! dialled   client -> frontend   as it enters
-//! inside    client -> backend    as routing and netfilter see it
-//! wire      node   -> backend    as it leaves, if it is masqueraded
+//! original     client -> frontend   as the pod sends it
+//! translated   client -> backend    after DNAT
 //! ```
-//!
-//! A [`Flow`] fills one slot of the `flows` array, and `flow_index` leads from
-//! each form to that slot. Both directions therefore live and die together.
 
-mod index;
+mod bucket;
+mod marker;
 
-pub use self::index::{FlowHint, FlowKey, FlowRef, KEYS_PER_FLOW, Side};
-use crate::filter::Duties;
+pub use self::bucket::{Bucket, Insertion, Place, WAYS, bpf_spin_lock, has_tag};
+pub use self::marker::{MARKERS, Marker, MarkerKey};
 use crate::net::{Ip, TCP, Tuple};
 use crate::service::{NodeId, ServicePortId};
-use crate::tcp::{TcpState, Tracker};
+use crate::tcp::{self, Segment, TcpState, Tracker};
 use crate::time::{Moment, SECOND};
 
 coded! {
-    pub enum FlowKind {
-        /// The slot is empty.
-        Free = 0 as "free",
-        /// From a pod or from outside: translated at ingress, reversed at egress.
-        Forwarded = 1 as "forwarded",
-        /// From one of the node's own sockets, by way of the loopback device.
-        Host = 2 as "host",
-        /// Not a Service's, and first seen at egress. It is kept to reserve
-        /// its tuple, or to move it off one that is taken.
-        Outgoing = 3 as "outgoing",
-    }
-}
-
-coded! {
     pub enum Form {
-        Dialled = 0 as "dialled",
-        Inside = 1 as "inside",
-        Wire = 2 as "wire",
+        Original = 0 as "original",
+        Translated = 1 as "translated",
     }
 }
 
-stored! { 144,
-    /// A slot of `flows`.
+stored! { 104,
+    /// One connection, in both directions.
     pub struct Flow {
-        /// Held to fill or empty the slot. Packets of the flow never wait for it.
-        pub lock: u32,
-        /// Counts the slot's tenants, so that a late reader can tell them apart.
-        pub generation: u32,
-        /// [`ServicePortId::NONE`] if the client dialled `backend` itself.
+        /// [`ServicePortId::NONE`] if the client connected to `backend` itself.
         pub service_port: ServicePortId,
         pub client: Ip,
         pub frontend: Ip,
         pub backend: Ip,
-        /// The node's address that stands in for the client's.
-        pub masquerade: Ip,
         pub client_port: u16,
         pub frontend_port: u16,
         pub backend_port: u16,
-        /// The source port of the inside form: the client's, unless that clashed.
-        pub inside_port: u16,
-        /// The source port of the wire form, or zero. It is this wide for the
-        /// sake of an atomic update.
-        pub wire_port: u32,
+        /// The source port after translation. It differs from `client_port` only for a
+        /// direct connection whose tuple a Service's flow already had.
+        pub translated_port: u16,
         pub node: NodeId,
         pub opened: Moment,
         pub last_seen: Moment,
         /// The epoch when a UDP flow last checked its backend.
         pub epoch: u32,
-        /// Set while the flow counts in `loads`.
-        pub counted: u32,
         /// For UDP, `server_sent` says that there has been a reply.
         pub tcp: Tracker,
-        /// The bridge that the client is on, or zero, and its address.
+        /// The index of the bridge that the client is on, or zero.
         pub bridge: u32,
-        pub bridge_mac: [u8; 6],
         pub protocol: u8,
-        /// A [`FlowKind`].
-        pub kind: u8,
-        /// The request takes its wire form at egress.
-        pub masquerades: u8,
-        /// A [`Tenure`].
-        pub tenure: u8,
-        /// A newer connection has taken its dialled form.
+        /// An [`Ownership`].
+        pub ownership: u8,
+        /// Set while the flow counts in `loads`.
+        pub counted: u8,
+        /// The flow is closed, and its client has connected again from the same port.
         pub superseded: u8,
-        pub _pad: u8,
     }
 }
 
 coded! {
-    /// What is known of a new TCP flow's right to its translated tuple. The
-    /// tuple may belong to a connection that was never translated.
-    pub enum Tenure {
+    /// Whether a new TCP flow is alone on its translated tuple. A direct connection
+    /// whose socket the tc path can't see, as in a virtual machine, may have it too.
+    pub enum Ownership {
         Presumed = 0 as "presumed",
-        /// A closed flow of ours held it last, so whatever comes back is ours.
+        /// A closed flow of ours had the tuple last, so whatever comes back is ours.
         Inherited = 1 as "inherited",
-        /// Another connection's packets have come back on it. They pass
-        /// unchanged, and the client's next SYN gets another port.
+        /// Another connection's packets have come back on it. They pass unchanged,
+        /// and the client's next SYN is left to conntrack.
         Contested = 2 as "contested",
-        /// The same, of its wire form alone.
-        WireContested = 3 as "contested on the wire",
     }
 }
 
@@ -123,94 +89,49 @@ impl Timeouts {
     };
     /// The longest that a [`Moment`] can measure, with room to spare.
     pub const LONGEST: u32 = 20 * 86_400;
+
+    /// How long a UDP flow's [`Marker`] lasts, in milliseconds. No marker lasts longer.
+    #[inline(always)]
+    pub fn marker_lifetime(&self) -> u32 {
+        // The node's own setting applies to conntrack unless ours is set, and old kernels' is this.
+        const KERNEL_UDP_STREAM: u32 = 180;
+        let seconds = self.udp.max(self.udp_stream).max(KERNEL_UDP_STREAM);
+        seconds.wrapping_mul(SECOND)
+    }
 }
 
 /// A UDP flow that is still answered this long after it began is a stream.
 const UDP_STREAM_AGE: u32 = 2 * SECOND;
+/// How far another CPU's reading of the clock may be ahead of this one's.
+const CLOCK_SKEW: u32 = SECOND;
 
 impl Flow {
-    #[inline(always)]
-    pub const fn kind(&self) -> FlowKind {
-        FlowKind::from_code(self.kind)
-    }
-
     /// A request in the given form.
     #[inline(always)]
     pub fn request(&self, form: Form) -> Tuple {
-        let (source, source_port) = match form {
-            Form::Dialled => (self.client.bits(), self.client_port),
-            // The node's own packets skip routing, and have their last form at once.
-            Form::Inside if self.kind() == FlowKind::Host => {
-                (self.masquerade.bits(), self.inside_port)
-            }
-            Form::Inside => (self.client.bits(), self.inside_port),
-            Form::Wire => (self.masquerade.bits(), self.wire_port as u16),
-        };
-        let (destination, destination_port) = match form {
-            Form::Dialled => (self.frontend.bits(), self.frontend_port),
-            Form::Inside | Form::Wire => (self.backend.bits(), self.backend_port),
+        let (source_port, destination, destination_port) = match form {
+            Form::Original => (self.client_port, self.frontend.bits(), self.frontend_port),
+            Form::Translated => (self.translated_port, self.backend.bits(), self.backend_port),
         };
         Tuple::new(
             self.protocol,
-            (Ip::from_bits(source), source_port),
+            (self.client, source_port),
             (Ip::from_bits(destination), destination_port),
         )
     }
 
+    /// Whether `request` is this flow's, in the given form.
     #[inline(always)]
-    pub const fn tenure(&self) -> Tenure {
-        Tenure::from_code(self.tenure)
+    pub fn has(&self, request: &Tuple, form: Form) -> bool {
+        let own = self.request(form);
+        (form == Form::Translated || self.superseded == 0)
+            && self.protocol == request.protocol
+            && request.goes(own.from(), own.to())
     }
 
-    /// Whether `tuple` is a request or a reply in `form`, if it is either. This
-    /// is what `flow_index` would say of it.
     #[inline(always)]
-    pub fn is_request(&self, tuple: &Tuple, form: Form) -> Option<bool> {
-        let has_form = match form {
-            Form::Dialled => self.superseded == 0,
-            Form::Inside => true,
-            Form::Wire => self.wire_port != 0,
-        };
-        if !has_form || self.kind() == FlowKind::Free || self.protocol != tuple.protocol {
-            return None;
-        }
-        let request = self.request(form);
-        if tuple.goes(request.from(), request.to()) {
-            return Some(true);
-        }
-        (form != Form::Dialled && tuple.goes(request.to(), request.from())).then_some(false)
-    }
-
-    /// The packets in `form` that a hook must change, or must see.
-    #[inline(always)]
-    pub fn duties(&self, form: Form) -> Duties {
-        let (none, is_forwarded) = (Duties::default(), self.kind() == FlowKind::Forwarded);
-        match form {
-            Form::Dialled => Duties {
-                request_in: is_forwarded,
-                request_out: !is_forwarded,
-                ..none
-            },
-            // A request that comes in already in this form is another connection's.
-            Form::Inside if is_forwarded => Duties {
-                request_in: true,
-                reply_in: self.bridge != 0,
-                request_out: self.masquerades != 0,
-                reply_out: true,
-            },
-            // And so is one that goes out in these, unless by way of loopback.
-            Form::Inside => Duties {
-                reply_in: true,
-                request_out: true,
-                reply_out: true,
-                ..none
-            },
-            Form::Wire => Duties {
-                reply_in: true,
-                request_out: true,
-                ..none
-            },
-        }
+    pub const fn ownership(&self) -> Ownership {
+        Ownership::from_code(self.ownership)
     }
 
     #[inline(always)]
@@ -223,7 +144,7 @@ impl Flow {
         self.protocol == TCP && matches!(self.tcp.state(), TcpState::TimeWait | TcpState::Reset)
     }
 
-    /// Whether the flow may never be evicted to make room.
+    /// Whether this is an open TCP connection, or a UDP stream.
     #[inline(always)]
     pub const fn is_live(&self) -> bool {
         if self.protocol == TCP {
@@ -238,7 +159,7 @@ impl Flow {
         }
     }
 
-    /// How long the flow outlasts its last packet: as long as netfilter's would.
+    /// How long the flow outlasts its last packet: as long as conntrack's would.
     #[inline(always)]
     pub const fn timeout(&self, timeouts: &Timeouts) -> u32 {
         let seconds = if self.protocol == TCP {
@@ -257,22 +178,72 @@ impl Flow {
         seconds.wrapping_mul(SECOND)
     }
 
+    /// Nothing sweeps the table, so this stays true for as long as the clock allows.
     #[inline(always)]
     pub const fn is_expired(&self, now: Moment, timeouts: &Timeouts) -> bool {
-        now.since(self.last_seen) > self.timeout(timeouts)
+        let idle = now.millis.wrapping_sub(self.last_seen.millis);
+        idle.wrapping_add(CLOCK_SKEW) > self.timeout(timeouts) + CLOCK_SKEW
+    }
+
+    /// Whether the flow was made for this very SYN, a moment ago.
+    #[inline(always)]
+    pub fn is_first_syn(&self, syn: &Segment, now: Moment) -> bool {
+        self.opened == now
+            && self.tcp.after_syn == syn.seq.wrapping_add(1)
+            && !self.is_answered()
+            && self.ownership() != Ownership::Contested
+    }
+
+    /// The Service port whose count in `loads` is now too high by one, or none.
+    #[inline(always)]
+    pub const fn take_count_if_closed(&mut self) -> ServicePortId {
+        if self.counted == 0 || !self.is_closed() {
+            return ServicePortId::NONE;
+        }
+        self.counted = 0;
+        self.service_port
+    }
+
+    /// Notes a packet from the client. A UDP packet's `segment` is all zeros.
+    #[inline(always)]
+    pub fn client_sends(&mut self, segment: &Segment, now: Moment) {
+        // A SYN is no sign that the connection before it is alive.
+        if !(tcp::opens(segment.flags) && self.is_live()) {
+            self.last_seen = now;
+        }
+        if self.protocol == TCP {
+            self.tcp.client_sends(segment);
+        }
+    }
+
+    /// Notes a packet from the backend, unless it belongs to another connection on the
+    /// same tuple. Returns whether it is this flow's.
+    #[inline(always)]
+    pub fn backend_sends(&mut self, segment: &Segment, now: Moment) -> bool {
+        if self.protocol != TCP {
+            self.tcp.server_sent = 1;
+        } else if tcp::opens(segment.flags) {
+            return false;
+        } else if self.is_answered()
+            || self.ownership() == Ownership::Inherited
+            || self.tcp.is_answered_by(segment)
+        {
+            self.tcp.server_sends(segment);
+        } else {
+            self.ownership = Ownership::Contested as u8;
+            return false;
+        }
+        self.last_seen = now;
+        true
     }
 }
-
-/// The slots that one run of the `sweep` program looks at.
-pub const SWEEP_SLOTS: u32 = 64;
-
-/// Where the `adopt` program finds its flow in the frame that it is given.
-pub const ADOPTED_FLOW_OFFSET: usize = 16;
 
 #[cfg(test)]
 mod tests {
     use super::*;
     use crate::net::UDP;
+
+    const DAY: u32 = 86_400 * SECOND;
 
     #[test]
     fn a_udp_flow_is_live_only_once_it_is_an_answered_stream() {
@@ -290,11 +261,21 @@ mod tests {
             (flow.is_live(), flow.timeout(&Timeouts::KUBE_PROXY)),
             (true, 120 * SECOND)
         );
-        assert!(!flow.is_expired(flow.last_seen.plus(120 * SECOND), &Timeouts::KUBE_PROXY));
-        assert!(flow.is_expired(flow.last_seen.plus(121 * SECOND), &Timeouts::KUBE_PROXY));
         flow.last_seen = flow.opened.plus(SECOND);
         assert!(!flow.is_live());
-        flow.last_seen = flow.opened.plus(30 * 86_400 * SECOND);
+        flow.last_seen = flow.opened.plus(30 * DAY);
         assert!(flow.is_live());
+    }
+
+    #[test]
+    fn a_flow_expires_at_its_timeout_and_stays_expired() {
+        let flow = Flow {
+            protocol: UDP,
+            ..Flow::default()
+        };
+        let is_expired = |idle| flow.is_expired(flow.last_seen.plus(idle), &Timeouts::KUBE_PROXY);
+        let slightly_earlier = u32::MAX - 4;
+        assert!(!is_expired(30 * SECOND) && !is_expired(slightly_earlier));
+        assert!(is_expired(30 * SECOND + 1) && is_expired(45 * DAY));
     }
 }

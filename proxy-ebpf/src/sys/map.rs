@@ -1,40 +1,42 @@
-//! Access to map values.
-//!
-//! Other CPUs share these values, so the references are not truly exclusive.
-//! Their types hold only integers, for which a torn read is a wrong value at
-//! worst, and each use says how it copes.
-#![expect(
-    clippy::mut_from_ref,
-    reason = "a map is a shared handle to mutable values"
-)]
+//! Looking up and adding map entries.
 
 use aya_ebpf::bindings::{BPF_ANY, BPF_NOEXIST};
 use aya_ebpf::btf_maps::lpm_trie::Key;
 use aya_ebpf::btf_maps::{Array, HashMap, LpmTrie, LruHashMap, PerCpuArray};
+use bytemuck::Pod;
 use proxy_common::net::Ip;
-use proxy_common::service::{FrontendKey, RangeKey, ServicePortId};
+use proxy_common::service::{RangeKey, ServicePortId};
+
+use super::shared::Shared;
 
 pub trait Slots<V> {
-    fn slot(&'static self, index: u32) -> Option<&'static mut V>;
+    fn slot(&self, index: u32) -> Option<Shared<V>>;
 }
 
-pub trait Entries<K, V> {
+/// Keys and values are passed by value: Linux 6.1 refuses those that lie behind a
+/// subprogram's argument.
+pub trait Entries<K, V: Pod> {
     /// The memory of a removed entry is reused at once: don't hold on to it.
-    fn entry(&'static self, key: &K) -> Option<&'static mut V>;
+    fn entry(&self, key: K) -> Option<Shared<V>>;
+
+    #[inline(always)]
+    fn value(&self, key: K) -> Option<V> {
+        self.entry(key).map(Shared::read)
+    }
 
     /// Fails if the key exists or the map is full.
-    fn add(&self, key: &K, value: &V) -> bool;
+    fn add(&self, key: K, value: V) -> bool;
 
-    fn put(&self, key: &K, value: &V) -> bool;
+    fn put(&self, key: K, value: V) -> bool;
 }
 
 macro_rules! slots {
     ($($map:ident),+) => {$(
-        impl<V, const N: usize, const FLAGS: usize> Slots<V> for $map<V, N, FLAGS> {
+        impl<V: Pod, const N: usize, const FLAGS: usize> Slots<V> for $map<V, N, FLAGS> {
             #[inline(always)]
-            fn slot(&'static self, index: u32) -> Option<&'static mut V> {
+            fn slot(&self, index: u32) -> Option<Shared<V>> {
                 // SAFETY: the slot lives as long as the map.
-                self.get_ptr_mut(index).map(|value| unsafe { &mut *value })
+                unsafe { Shared::new(self.get_ptr_mut(index)?) }
             }
         }
     )+};
@@ -42,24 +44,20 @@ macro_rules! slots {
 
 macro_rules! entries {
     ($($map:ident),+) => {$(
-        impl<K: Copy, V, const N: usize, const FLAGS: usize> Entries<K, V> for $map<K, V, N, FLAGS> {
+        impl<K: Pod, V: Pod, const N: usize, const FLAGS: usize> Entries<K, V> for $map<K, V, N, FLAGS> {
             #[inline(always)]
-            fn entry(&'static self, key: &K) -> Option<&'static mut V> {
-                // Linux 6.1 refuses a key that lies behind a subprogram's argument.
-                // Large keys are all built on the stack, which has no room for a copy.
-                let copy = *key;
-                let key = if size_of::<K>() <= size_of::<FrontendKey>() { &copy } else { key };
+            fn entry(&self, key: K) -> Option<Shared<V>> {
                 // SAFETY: the memory stays a `V` until the program returns.
-                self.get_ptr_mut(key).map(|value| unsafe { &mut *value })
+                unsafe { Shared::new(self.get_ptr_mut(key)?) }
             }
 
             #[inline(always)]
-            fn add(&self, key: &K, value: &V) -> bool {
+            fn add(&self, key: K, value: V) -> bool {
                 self.insert(key, value, BPF_NOEXIST.into()).is_ok()
             }
 
             #[inline(always)]
-            fn put(&self, key: &K, value: &V) -> bool {
+            fn put(&self, key: K, value: V) -> bool {
                 self.insert(key, value, BPF_ANY.into()).is_ok()
             }
         }

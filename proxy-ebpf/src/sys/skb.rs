@@ -1,39 +1,32 @@
-//! The packet that a tc program is given.
+//! The packet that a tc program or a netfilter match is given.
 
 use core::mem::MaybeUninit;
 use core::ptr;
 
-use aya_ebpf::bindings::bpf_adj_room_mode::{BPF_ADJ_ROOM_MAC, BPF_ADJ_ROOM_NET};
 use aya_ebpf::bindings::{
-    __sk_buff, BPF_F_INGRESS, BPF_F_MARK_MANGLED_0, BPF_F_PSEUDO_HDR, BPF_F_RECOMPUTE_CSUM,
-    TC_ACT_SHOT, TC_ACT_UNSPEC,
+    __sk_buff, BPF_F_MARK_MANGLED_0, BPF_F_PSEUDO_HDR, BPF_F_RECOMPUTE_CSUM, TC_ACT_SHOT,
+    TC_ACT_UNSPEC,
 };
 use aya_ebpf::helpers::generated as helpers;
-use aya_ebpf::programs::TcContext;
+use aya_ebpf::programs::{SkBuffContext, TcContext};
 use network_types::ip::{Ipv4Hdr, Ipv6Hdr};
-use network_types::tcp::TcpHdr;
-use network_types::udp::UdpHdr;
 use proxy_common::checksum::Sum;
-use proxy_common::flow::Flow;
 use proxy_common::net::Ip;
-
-use super::checked_len;
 
 /// What happens to a packet next.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub struct Verdict(pub(super) i32);
-
-word!(Verdict, |verdict| verdict.0.cast_unsigned(), |word| Self(
-    word.cast_signed()
-));
+pub enum Verdict {
+    /// On to the next program on the hook, and then the stack.
+    Next,
+    Drop,
+}
 
 impl Verdict {
-    /// On to the next program on the hook, and then the stack.
-    pub const NEXT: Self = Self(TC_ACT_UNSPEC);
-    pub const DROP: Self = Self(TC_ACT_SHOT);
-
     pub const fn code(self) -> i32 {
-        self.0
+        match self {
+            Self::Next => TC_ACT_UNSPEC,
+            Self::Drop => TC_ACT_SHOT,
+        }
     }
 }
 
@@ -46,7 +39,7 @@ macro_rules! plain {
     ($($ty:ty),+) => {$(unsafe impl Plain for $ty {})+};
 }
 
-plain!(u8, u16, u32, Ip, Flow, Ipv4Hdr, Ipv6Hdr, TcpHdr, UdpHdr);
+plain!(u8, u16, u32, Ip, Ipv4Hdr, Ipv6Hdr);
 // SAFETY: arrays add no padding.
 unsafe impl<T: Plain, const N: usize> Plain for [T; N] {}
 
@@ -89,14 +82,21 @@ macro_rules! helper {
 }
 
 impl Skb {
+    /// It begins at the Ethernet header.
     #[inline(always)]
-    pub fn of(ctx: &TcContext) -> Self {
+    pub fn at_device(ctx: &TcContext) -> Self {
+        Self(ctx.skb.skb)
+    }
+
+    /// It begins at the IP header, and can only be read, with [`Self::load`].
+    #[inline(always)]
+    pub fn in_netfilter(ctx: &SkBuffContext) -> Self {
         Self(ctx.skb.skb)
     }
 
     fields! {
         len: len,
-        /// The device that the program is running on.
+        /// The device that the packet is at. To netfilter, a bridge's port is the bridge.
         device: ifindex,
         /// The device that the packet came in by, or zero if the node made it.
         arrival_device: ingress_ifindex,
@@ -146,37 +146,11 @@ impl Skb {
         loaded.then(|| unsafe { value.assume_init().0 })
     }
 
-    /// As [`Self::load`], but a header near the front takes no helper call.
+    /// The cookie of the socket that sent it, or zero.
     #[inline(always)]
-    pub fn load_header<T: Plain>(self, offset: u32) -> Option<T> {
-        #[repr(C, align(4))]
-        struct Words<T>(T);
-
-        let Some(after) = checked_len(offset.wrapping_add(1), 128) else {
-            return self.load(offset);
-        };
-        let at = self.start() as usize + (after - 1) as usize;
-        if at + size_of::<Words<T>>() > self.end() as usize {
-            return self.load(offset);
-        }
-        // SAFETY: as for `peek`, and any bytes are a `T`.
-        let header = unsafe { (at as *const Words<T>).read() };
-        // Keeps the two ways apart: the verifier lets one load read only one kind of memory.
-        super::fence();
-        Some(header.0)
-    }
-
-    /// Fills the first `len` bytes of `buffer`.
-    #[inline(always)]
-    pub fn load_into<T: Plain>(self, offset: u32, buffer: &mut T, len: u32) -> Option<()> {
-        let len = checked_len(len, size_of::<T>())?;
-        helper!(bpf_skb_load_bytes(
-            self,
-            offset,
-            ptr::from_mut(buffer).cast(),
-            len
-        ))
-        .then_some(())
+    pub fn socket_cookie(self) -> u64 {
+        // SAFETY: the context is valid while the program runs.
+        unsafe { helpers::bpf_get_socket_cookie(self.0.cast()) }
     }
 
     /// For a change that a checksum in the packet will cancel.
@@ -192,16 +166,14 @@ impl Skb {
         .then_some(())
     }
 
-    /// Stores the first `len` bytes of `value`, and corrects the sum that a
-    /// network card may have taken of the whole packet.
+    /// Also corrects the sum that a network card may have taken of the whole packet.
     #[inline(always)]
-    pub fn store_summed<T: Plain>(self, offset: u32, value: &T, len: u32) -> Option<()> {
-        let len = checked_len(len, size_of::<T>())?;
+    pub fn store_summed<T: Plain>(self, offset: u32, value: &T) -> Option<()> {
         helper!(bpf_skb_store_bytes(
             self,
             offset,
             ptr::from_ref(value).cast(),
-            len,
+            size_of::<T>() as u32,
             BPF_F_RECOMPUTE_CSUM.into()
         ))
         .then_some(())
@@ -251,72 +223,7 @@ impl Skb {
     }
 
     #[inline(always)]
-    pub fn set_len(self, len: u32) -> Option<()> {
-        helper!(bpf_skb_change_tail(self, len, 0)).then_some(())
-    }
-
-    /// Adds zeros at the very front.
-    #[inline(always)]
-    pub fn prepend(self, len: u32) -> Option<()> {
-        helper!(bpf_skb_change_head(self, len, 0)).then_some(())
-    }
-
-    #[inline(always)]
-    pub fn insert_before_ip_header(self, len: u32) -> Option<()> {
-        helper!(bpf_skb_adjust_room(
-            self,
-            len.cast_signed(),
-            BPF_ADJ_ROOM_MAC,
-            0
-        ))
-        .then_some(())
-    }
-
-    /// Adds zeros after the fixed part of the IP header.
-    #[inline(always)]
-    pub fn insert_after_ip_header(self, len: u32) -> Option<()> {
-        helper!(bpf_skb_adjust_room(
-            self,
-            len.cast_signed(),
-            BPF_ADJ_ROOM_NET,
-            0
-        ))
-        .then_some(())
-    }
-
-    /// Removes up to 4095 bytes after the fixed part of the IP header.
-    #[inline(always)]
-    pub fn remove_after_ip_header(self, len: u32) -> Option<()> {
-        helper!(bpf_skb_adjust_room(
-            self,
-            len.cast_signed().wrapping_neg(),
-            BPF_ADJ_ROOM_NET,
-            0
-        ))
-        .then_some(())
-    }
-
-    #[inline(always)]
     pub fn mark_for_device(self) -> Option<()> {
         helper!(bpf_skb_change_type(self, PACKET_HOST)).then_some(())
-    }
-
-    /// Queues a copy, as if `device` had received it.
-    #[inline(always)]
-    pub fn copy_into(self, device: u32) -> Option<()> {
-        helper!(bpf_clone_redirect(self, device, BPF_F_INGRESS.into())).then_some(())
-    }
-
-    /// Queues the packet, as if `device` had received it.
-    #[inline(always)]
-    pub fn redirect_into(self, device: u32) -> Verdict {
-        // SAFETY: the helper takes only integers.
-        Verdict(unsafe { helpers::bpf_redirect(device, BPF_F_INGRESS.into()) } as i32)
-    }
-
-    #[inline(always)]
-    pub fn redirect_out_of(self, device: u32) -> Verdict {
-        // SAFETY: the helper takes only integers.
-        Verdict(unsafe { helpers::bpf_redirect(device, 0) } as i32)
     }
 }

@@ -4,21 +4,22 @@ use core::ffi::c_void;
 use core::ptr::{self, NonNull};
 
 use aya_ebpf::bindings::{
-    BPF_SK_STORAGE_GET_F_CREATE, BPF_TCP_ESTABLISHED, BPF_TCP_LISTEN, BPF_TCP_TIME_WAIT, bpf_sock,
-    bpf_sock_addr,
+    BPF_SK_STORAGE_GET_F_CREATE, BPF_TCP_LISTEN, BPF_TCP_TIME_WAIT, bpf_sock, bpf_sock_addr,
 };
+use aya_ebpf::btf_maps::SkStorage;
 use aya_ebpf::helpers::generated as helpers;
 use aya_ebpf::programs::{SockAddrContext, SockContext};
+use bytemuck::Pod;
 use proxy_common::net::{Ip, TCP, Tuple};
-use proxy_common::service::FrontendKey;
 
+use super::kernel::HAS_MPTCP;
+use super::netns::Netns;
+use super::shared::Shared;
 use super::skb::Skb;
-use crate::maps::DIALLED;
-use crate::programs::KERNEL_HAS_MPTCP;
 
 const CURRENT_NETNS: i32 = -1;
 
-/// The state of the socket that would receive a packet with `tuple`.
+/// The state of the TCP socket that would receive a packet with `tuple`.
 #[inline(always)]
 fn receiver_state(ctx: *mut c_void, tuple: &Tuple, netns: i32) -> Option<u32> {
     let ports = bytemuck::cast([tuple.source_port.to_be(), tuple.destination_port.to_be()]);
@@ -26,7 +27,6 @@ fn receiver_state(ctx: *mut c_void, tuple: &Tuple, netns: i32) -> Option<u32> {
     if tuple.destination.is_v4() {
         state_of(
             ctx,
-            tuple.protocol,
             &mut [tuple.source.v4(), tuple.destination.v4(), ports],
             netns,
         )
@@ -34,7 +34,6 @@ fn receiver_state(ctx: *mut c_void, tuple: &Tuple, netns: i32) -> Option<u32> {
         let ([a, b, c, d], [e, f, g, h]) = (tuple.source.words(), tuple.destination.words());
         state_of(
             ctx,
-            tuple.protocol,
             &mut [a, b, c, d, e, f, g, h, ports],
             netns,
         )
@@ -44,7 +43,6 @@ fn receiver_state(ctx: *mut c_void, tuple: &Tuple, netns: i32) -> Option<u32> {
 #[inline(always)]
 fn state_of<const N: usize>(
     ctx: *mut c_void,
-    protocol: u8,
     key: &mut [u32; N],
     netns: i32,
 ) -> Option<u32> {
@@ -52,18 +50,6 @@ fn state_of<const N: usize>(
     // SAFETY: the key is a `bpf_sock_tuple` of the size given, and a socket that
     // is found is valid until it is released, once.
     unsafe {
-        // The verifier won't let one instruction read both kinds of socket.
-        if protocol != TCP {
-            let socket = NonNull::new(helpers::bpf_sk_lookup_udp(
-                ctx,
-                key.as_mut_ptr().cast(),
-                size,
-                netns,
-                0,
-            ))?;
-            helpers::bpf_sk_release(socket.as_ptr().cast());
-            return Some(BPF_TCP_ESTABLISHED);
-        }
         let socket = NonNull::new(helpers::bpf_skc_lookup_tcp(
             ctx,
             key.as_mut_ptr().cast(),
@@ -82,12 +68,6 @@ fn state_of<const N: usize>(
 pub fn sends(skb: Skb, request: &Tuple, netns: i32) -> bool {
     receiver_state(skb.0.cast(), &request.reversed(), netns)
         .is_some_and(|state| state != BPF_TCP_LISTEN && state != BPF_TCP_TIME_WAIT)
-}
-
-/// Whether a socket of the node would take `request`.
-#[inline(always)]
-pub fn receives(skb: Skb, request: &Tuple) -> bool {
-    receiver_state(skb.0.cast(), request, CURRENT_NETNS).is_some()
 }
 
 /// The cookie of a socket that is being closed, if it is a TCP one.
@@ -147,7 +127,7 @@ impl SocketCall {
     #[inline(always)]
     pub fn is_multipath(self) -> bool {
         // SAFETY: the helper only inspects the socket.
-        KERNEL_HAS_MPTCP.load() != 0
+        HAS_MPTCP.load() != 0
             && !unsafe { helpers::bpf_skc_to_mptcp_sock(self.socket().cast()) }.is_null()
     }
 
@@ -168,6 +148,11 @@ impl SocketCall {
         unsafe { helpers::bpf_get_netns_cookie(self.ctx.cast()) }
     }
 
+    #[inline(always)]
+    pub fn netns(self) -> Option<Netns> {
+        Netns::of(self.socket())
+    }
+
     /// Whether the caller's namespace listens on a TCP `port` of `address`.
     #[inline(always)]
     pub fn netns_listens_on(self, address: Ip, port: u16) -> bool {
@@ -179,7 +164,7 @@ impl SocketCall {
         .is_some()
     }
 
-    /// The address being dialled, or being reported as the peer's.
+    /// The address being connected to, or being reported as the peer's.
     #[inline(always)]
     pub fn address(self) -> (Ip, u16) {
         let ctx = self.ctx;
@@ -219,20 +204,20 @@ impl SocketCall {
         unsafe { helpers::bpf_get_socket_cookie(self.ctx.cast()) }
     }
 
-    /// The socket's own entry of `dialled`, which `create` makes.
+    /// The socket's own entry of `map`, which `create` makes.
     #[inline(always)]
-    pub fn storage(self, create: bool) -> Option<&'static mut FrontendKey> {
+    pub fn storage<T: Pod>(self, map: &SkStorage<T>, create: bool) -> Option<Shared<T>> {
         let flags = if create {
             BPF_SK_STORAGE_GET_F_CREATE.into()
         } else {
             0
         };
-        let map = ptr::from_ref(&DIALLED).cast_mut().cast();
-        // SAFETY: the storage holds a `FrontendKey`, valid while the program runs.
+        let map = ptr::from_ref(map).cast_mut().cast();
+        // SAFETY: the storage holds a `T`, valid while the program runs.
         unsafe {
-            helpers::bpf_sk_storage_get(map, self.socket().cast(), ptr::null_mut(), flags)
-                .cast::<FrontendKey>()
-                .as_mut()
+            let value =
+                helpers::bpf_sk_storage_get(map, self.socket().cast(), ptr::null_mut(), flags);
+            Shared::new(value.cast())
         }
     }
 }

@@ -5,11 +5,11 @@
 //! only hold integers, the context, and pointers that could be null.
 
 use aya_ebpf::bindings::__sk_buff;
-use proxy_common::flow::Form;
+use proxy_common::flow::{Form, Insertion};
 use proxy_common::report::Outcome;
 use proxy_common::time::Moment;
 
-use super::skb::Skb;
+use super::skb::{Skb, Verdict};
 
 /// Declares such a function, behind an ordinary Rust signature. Its name must
 /// be unique in the crate, and it must use every argument.
@@ -80,10 +80,20 @@ word!((), |_unit| 0, |_word| ());
 word!(u32, |value| value, |word| word);
 word!(bool, |value| value.into(), |word| word != 0);
 word!(Moment, |moment| moment.millis, |millis| Self { millis });
-word!(Form, |form| form as u32, |word| Self::from_code(word as u8));
-word!(Outcome, |outcome| outcome as u32, |word| Self::from_code(
-    word as u8
-));
+word!(Verdict, |verdict| verdict as u32, |word| if word == 0 {
+    Self::Next
+} else {
+    Self::Drop
+});
+
+/// Implements [`Word`] for enums that have `from_code`.
+macro_rules! coded_words {
+    ($($ty:ty),+) => {$(
+        word!($ty, |value| value as u32, |word| Self::from_code(word as u8));
+    )+};
+}
+
+coded_words!(Form, Insertion, Outcome);
 
 /// For values below `u32::MAX`.
 impl<T: Word> Word for Option<T> {

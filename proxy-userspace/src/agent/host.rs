@@ -2,6 +2,7 @@
 //! parameters that kube-proxy sets on it.
 
 use std::fs;
+use std::net::Ipv4Addr;
 use std::path::Path;
 use std::time::Duration;
 
@@ -12,7 +13,7 @@ use proxy_common::net::Subnet;
 use proxy_common::node::{MESH_PORTS, Settings};
 
 use crate::config::{Config, Conntrack, DetectLocal, SocketLb};
-use crate::datapath::{self, sys};
+use crate::datapath::{self, nftables, sys};
 use crate::model::{Family, NodeFacts};
 
 const CONNTRACK: &str = "/proc/sys/net/netfilter";
@@ -61,25 +62,37 @@ pub fn settings(
         .iter_mut()
         .zip(&config.mesh_ports)
         .for_each(|(slot, port)| *slot = *port);
-    let snat = config.snat_ports.clone().unwrap_or(1024..=29999);
     Ok(Settings {
         pods_v4,
         pods_v6,
         host_netns_cookie: sys::netns_cookie().context("can't identify the network namespace")?,
         mesh_ports,
         timeouts: timeouts(&config.conntrack),
-        first_snat_port: *snat.start(),
-        snat_ports: snat.end() - snat.start() + 1,
+        // The programs of layout 1 read this until they are replaced.
+        _unused: earlier.map_or([0; 4], |earlier| earlier._unused),
         detect_by_device: matches!(
             config.detect_local,
             DetectLocal::BridgeInterface(_) | DetectLocal::InterfaceNamePrefix(_)
         )
         .into(),
         masquerade_all: config.masquerade_all.into(),
-        shortcut_host_only: (config.socket_lb == SocketLb::Host).into(),
-        shortcut_spares_mounts: (datapath::version() < (6, 6)).into(),
-        _pad: [0; 8],
+        socket_host_only: (config.socket_lb == SocketLb::Host).into(),
+        socket_spares_mounts: (datapath::version() < (6, 6)).into(),
+        node_ports_everywhere: config.node_port_addresses.serves_everywhere().into(),
+        _pad: [0; 7],
     })
+}
+
+pub fn nftables_options(config: &Config) -> nftables::Options {
+    let localhost = Ipv4Addr::LOCALHOST.into();
+    nftables::Options {
+        masquerade_mark: config.masquerade_mark,
+        snat_ports: config.snat_ports.clone(),
+        localhost_node_ports: (config.node_port_addresses).serves(localhost, &Default::default()),
+        watches_handshakes: config.node_ejection,
+        opens_forward_chain: !config.is_nftables_mode,
+        pod_ranges: config.cluster_cidrs.clone(),
+    }
 }
 
 fn timeouts(conntrack: &Conntrack) -> Timeouts {
@@ -108,7 +121,6 @@ pub fn tune(config: &Config) {
     if config.oom_score_adj != 0 {
         set(Path::new("/proc/self/oom_score_adj"), config.oom_score_adj);
     }
-    tune_conntrack(&config.conntrack);
 }
 
 /// The least that conntrack's limit should be, unless it is to be left alone.
@@ -118,8 +130,8 @@ pub fn conntrack_max(conntrack: &Conntrack) -> Option<u64> {
     (conntrack.max_per_core != 0).then_some(max)
 }
 
-/// The CNI's masquerade and policy rely on these, although the proxy doesn't.
-fn tune_conntrack(conntrack: &Conntrack) {
+/// Call it once our table is written, which loads conntrack if nothing else has.
+pub fn tune_conntrack(conntrack: &Conntrack) {
     let parameter = |name| Path::new(CONNTRACK).join(format!("nf_conntrack_{name}"));
     let Ok(present_max) = fs::read_to_string(parameter("max")) else {
         return tracing::info!("conntrack is not loaded, so its limit and timeouts are not set");

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use proxy_common::net::Ip;
 use proxy_common::node::{NodeAddress, Settings};
 use proxy_common::report::Outcome;
@@ -13,10 +13,12 @@ use tokio::sync::watch;
 
 use super::host;
 use crate::config::{Config, SocketLb};
-use crate::datapath::attach::{Follower, Hooks, Report};
+use crate::datapath::attach::{Follower, Hooks, Report, TcPath};
 use crate::datapath::cgroup::Cgroup;
+use crate::datapath::conntrack::{Chore, Chores};
+use crate::datapath::nftables::Keeper;
 use crate::datapath::writer::{Cache, ServiceRows, Shortfall, Tables, Writer};
-use crate::datapath::{Datapath, Janitor, Limits, LoadOptions, Maps, PinDir};
+use crate::datapath::{self, Datapath, Limits, LoadOptions, Maps, PinDir};
 use crate::metrics::{KernelStats, Metrics, TableUse};
 use crate::model::NodeFacts;
 use crate::network::Network;
@@ -33,6 +35,8 @@ pub struct Kernel {
     pub datapath: Datapath,
     /// Why the socket hooks have no cgroup, if they need one.
     pub cgroup_error: Option<String>,
+    pub nftables: Keeper,
+    chores: Chores,
     pins: Arc<PinDir>,
     options: LoadOptions,
     follower: Follower,
@@ -51,21 +55,19 @@ impl Kernel {
         pins: PinDir,
         metrics: Arc<Metrics>,
     ) -> Result<(Self, watch::Receiver<Report>)> {
-        let shortcut = config.socket_lb != SocketLb::Off;
+        let socket_path = config.socket_lb != SocketLb::Off;
         let cgroup = match &config.cgroup_root {
             Some(path) => Ok(Cgroup::open(path).context("--cgroup-root")?),
             None => Cgroup::node_root(),
         };
-        // The packet path is complete without it.
+        // The other paths are complete without it.
         let cgroup_error = cgroup
             .as_ref()
             .err()
-            .filter(|_| shortcut)
+            .filter(|_| socket_path)
             .map(|error| format!("{error:#}"));
 
-        let earlier = Maps::open(pins.path())
-            .ok()
-            .and_then(|maps| maps.settings.get(&0).ok().flatten());
+        let earlier = datapath::pinned_settings(pins.path());
         let options = LoadOptions {
             limits: Limits {
                 frontends: config.max_frontends,
@@ -79,17 +81,30 @@ impl Kernel {
         let pins = Arc::new(pins);
         let mut datapath = Datapath::load(&pins, &options)?;
         let maps = datapath.maps.clone();
+        let chores = Chores::start(maps.clone())?;
+        let nftables = Keeper::start(
+            host::nftables_options(config),
+            datapath.programs.clone(),
+            pins.clone(),
+            chores.clone(),
+            metrics.clone(),
+        )?;
+        host::tune_conntrack(&config.conntrack);
+        if let Some(problem) = nftables.problem().filter(|_| datapath.is_upgrade()) {
+            bail!("the earlier release keeps serving, since {problem}");
+        }
+        datapath.relieve_earlier_release()?;
         let hooks = Hooks::adopt(
             pins.clone(),
             datapath.programs.clone(),
             cgroup.ok(),
-            shortcut,
+            socket_path,
         )?;
-        let (follower, reports) =
-            Follower::start(hooks, &maps, config.detect_local.clone(), metrics.clone())?;
-        datapath.finish_switch()?;
+        let (detect, tc_path) = (config.detect_local.clone(), tc_path(config, &maps)?);
+        let (follower, reports) = Follower::start(hooks, &maps, detect, tc_path, metrics.clone())?;
+        datapath.finish_switch(&pins)?;
 
-        for kind in ["map_entry", "attachment", "pin"] {
+        for kind in ["map_entry", "attachment", "pin", "table"] {
             metrics.repaired(kind, 0);
         }
         let (folder, limits) = (pins.path().to_owned(), options.limits);
@@ -105,6 +120,8 @@ impl Kernel {
             addresses: Cache::adopt(maps.node_addrs)?,
             datapath,
             cgroup_error,
+            nftables,
+            chores,
             pins,
             options,
             follower,
@@ -139,7 +156,7 @@ impl Kernel {
             }
         }
         if self.addresses.replace(&addresses)? {
-            self.datapath.maps.advance_epoch()?;
+            self.recheck_flows()?;
         }
         Ok(addresses
             .into_iter()
@@ -150,10 +167,18 @@ impl Kernel {
 
     /// Has UDP flows check their backends, if any may have gone.
     pub fn tell_flows(&mut self) -> Result<()> {
-        if self.writer.take_udp_change() {
-            self.datapath.maps.advance_epoch()?;
+        let changed = self.writer.take_changed_udp();
+        if !changed.is_empty() {
+            self.chores.send(Chore::CheckUdp(changed));
+            self.datapath.maps.signals().advance_epoch()?;
         }
         Ok(())
+    }
+
+    /// Has every flow that isn't bound to its backend checked against the maps.
+    pub fn recheck_flows(&self) -> Result<()> {
+        self.chores.send(Chore::CheckAll);
+        Ok(self.datapath.maps.signals().advance_epoch()?)
     }
 
     /// Grows the tables until `rows` fit, or returns the one that can't grow.
@@ -184,8 +209,10 @@ impl Kernel {
         self.restore_pins()?;
         self.datapath = Datapath::load(&self.pins, options)?;
         self.writer.tables.rebind(&self.datapath.maps);
+        self.chores.send(Chore::Rebind(self.datapath.maps.clone().into()));
+        self.nftables.switch(self.datapath.programs.clone());
         self.follower.switch(self.datapath.programs.clone())?;
-        self.datapath.finish_switch()
+        self.datapath.finish_switch(&self.pins)
     }
 
     /// Finds and repairs what others have done to the maps, and does the tidying that is due.
@@ -203,11 +230,10 @@ impl Kernel {
             self.next_sweep = started + SWEEP_INTERVAL;
             self.writer.pack();
             crate::heap::release_freed_memory();
-            let janitor = Janitor::new(&self.datapath);
+            let maps = self.datapath.maps.clone();
             tokio::task::spawn_blocking(move || {
-                janitor
-                    .sweep()
-                    .inspect_err(|error| tracing::warn!("can't sweep the flow table: {error}"))
+                maps.sweep_affinity()
+                    .inspect_err(|error| tracing::warn!("can't sweep the affinity table: {error}"))
             });
         }
         Ok(())
@@ -220,13 +246,13 @@ impl Kernel {
             ("node_addrs", self.addresses.audit()?),
         ];
         repairs.extend(self.writer.tables.audit()?);
-        self.writer.tables.tidy_marks()?;
+        self.writer.tables.tidy_prefilter()?;
         for (map, entries) in &repairs {
             self.metrics.note_repairs("map_entry", map, *entries);
         }
         if repairs.iter().any(|(_, entries)| *entries > 0) {
             // Flows that began meanwhile went by the wrong entries.
-            self.datapath.maps.advance_epoch()?;
+            self.recheck_flows()?;
         }
         Ok(())
     }
@@ -238,6 +264,15 @@ impl Kernel {
             .for_each(|name| self.metrics.note_repairs("pin", name, 1));
         Ok(())
     }
+}
+
+fn tc_path(config: &Config, maps: &Maps) -> Result<TcPath> {
+    if config.tc_lb {
+        return Ok(TcPath::On);
+    }
+    let mut has_flows = false;
+    maps.scan_flows(|flow| has_flows |= !flow.is_closed())?;
+    Ok(if has_flows { TcPath::Finishing } else { TcPath::Off })
 }
 
 fn stats(maps: &Maps, limits: Limits) -> Result<KernelStats> {

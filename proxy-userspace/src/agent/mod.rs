@@ -19,8 +19,8 @@ use self::kernel::Kernel;
 use self::services::Services;
 use crate::admin;
 use crate::config::Config;
-use crate::datapath::PinDir;
 use crate::datapath::attach::{self, Report};
+use crate::datapath::{self, Layout1, Maps, PinDir, handover, nftables};
 use crate::heap;
 use crate::http::{self, Health, HealthCheckPorts};
 use crate::metrics::{Metrics, SyncKind};
@@ -32,6 +32,7 @@ use crate::source::{self, NodeDirectory};
 const FIRST_SYNC: &str = "sync";
 const DATAPATH: &str = "datapath";
 const HOOKS: &str = "hooks";
+const NFTABLES: &str = "nftables";
 
 /// How often the maps are spot-checked, and whatever has failed is tried again.
 const TICK: Duration = Duration::from_millis(250);
@@ -113,18 +114,23 @@ pub async fn run(config: Config) -> Result<()> {
 /// Sets the kernel parameters that kube-proxy sets, and nothing else.
 pub fn init_only(config: &Config) {
     host::tune(config);
+    host::tune_conntrack(&config.conntrack);
 }
 
 /// Removes everything that an agent with this pin dir has put in the kernel.
 pub fn cleanup(config: &Config) -> Result<()> {
     let pins = claim_pins(config)?;
+    let handed_over = match datapath::pinned_version(pins.path()) {
+        Ok(None) => Ok(()),
+        Ok(Some(1)) => Layout1::open(pins.path()).and_then(|earlier| earlier.hand_over(None)),
+        _ => Maps::open(pins.path()).and_then(|maps| handover::leave_node(&maps)),
+    };
     // Pins that this build can't read are removed all the same.
-    if let Ok(maps) = crate::datapath::Maps::open(pins.path())
-        && let Err(error) = crate::datapath::handover::to_netfilter(&maps)
-    {
+    if let Err(error) = handed_over {
         tracing::warn!("open connections may break: {error:#}");
     }
     attach::detach_all(&pins)?;
+    nftables::remove_all(&pins)?;
     pins.clear()
 }
 
@@ -194,7 +200,14 @@ impl Agent {
     }
 
     fn on_tick(&mut self) -> Result<()> {
-        let proof = self.prove();
+        // The keeper has logged its problem, and no proof can succeed meanwhile.
+        let proof = if self.kernel.nftables.problem().is_some() {
+            self.health.block(NFTABLES);
+            Ok(())
+        } else {
+            self.health.unblock(NFTABLES);
+            self.prove()
+        };
         self.sync().and(self.kernel.check())?;
         proof.inspect(|()| self.last_error = None)
     }
@@ -206,12 +219,15 @@ impl Agent {
         let Some(ejector) = &mut self.ejector else {
             return Ok(());
         };
+        let ejected = self.model.facts().ejected.clone();
         act(ejector, &mut self.model).context("can't follow the other nodes")?;
         if self.model.has_dirty() {
-            self.sync()
-        } else {
-            Ok(())
+            self.sync()?;
         }
+        if self.model.facts().ejected != ejected {
+            self.kernel.recheck_flows()?;
+        }
+        Ok(())
     }
 
     fn prove(&mut self) -> Result<()> {
@@ -228,7 +244,7 @@ impl Agent {
         self.sync_services()?;
         self.ranges_are_stale |= self.model.take_ranges_changed();
         if self.has_synced && self.ranges_are_stale {
-            ranges::write(&self.model, &mut self.kernel)?;
+            ranges::write(&self.model, &mut self.kernel, self.config.is_nftables_mode)?;
             self.ranges_are_stale = false;
         }
         Ok(())
@@ -281,6 +297,8 @@ impl Agent {
             started.elapsed(),
         );
         if !self.has_synced {
+            // The last agent may have stopped between a write and telling the flows.
+            self.kernel.recheck_flows()?;
             self.has_synced = true;
             self.health.unblock(FIRST_SYNC);
             tracing::info!(services = self.model.keys().count(), "serving");

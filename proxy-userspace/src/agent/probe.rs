@@ -34,20 +34,19 @@ pub fn prove(kernel: &mut Kernel, config: &Config) -> Result<()> {
         "the tables have no room for the probe's Service"
     );
 
-    let takes_shortcut = config.socket_lb != SocketLb::Off && !config.masquerade_all;
+    let takes_socket_path = config.socket_lb != SocketLb::Off && !config.masquerade_all;
     let proof = kernel.writer.write(&key, &rows).map_err(Into::into).and_then(|()| {
-        connect(&listener, true).context("a connection did not get through the packet path")?;
-        let is_masqueraded = takes_shortcut && connect(&listener, false).context("a connection did not get through the socket hooks")?;
-        ensure!(!is_masqueraded, "the socket hooks don't see this process: check that --cgroup-root is the node's root cgroup");
+        connect(&listener, true).context("a connection did not get through the conntrack path")?;
+        let took_conntrack = takes_socket_path && connect(&listener, false).context("a connection did not get through the socket path")?;
+        ensure!(!took_conntrack, "the socket hooks don't see this process: check that --cgroup-root is the node's root cgroup");
         Ok(())
     });
     kernel.writer.remove(&key)?;
     proof
 }
 
-/// Returns whether the connection's port was changed. The packet path does that
-/// to a client that reaches itself, and the shortcut doesn't. A bound socket
-/// never takes the shortcut.
+/// Returns whether conntrack translated the connection. A bound socket never takes the
+/// socket path.
 fn connect(listener: &TcpListener, is_bound: bool) -> Result<bool> {
     let socket = Socket::new(Domain::IPV4, Type::STREAM, None)?;
     // A reset at the end leaves the least behind.
@@ -57,7 +56,7 @@ fn connect(listener: &TcpListener, is_bound: bool) -> Result<bool> {
     }
     socket.connect_timeout(&FRONTEND.into(), PATIENCE)?;
     let deadline = std::time::Instant::now() + PATIENCE;
-    let (_accepted, seen) = loop {
+    let (accepted, _) = loop {
         match listener.accept() {
             Err(error)
                 if error.kind() == std::io::ErrorKind::WouldBlock
@@ -68,9 +67,8 @@ fn connect(listener: &TcpListener, is_bound: bool) -> Result<bool> {
             other => break other?,
         }
     };
-    let own = socket.local_addr()?.as_socket();
-    drop(socket);
-    Ok(own != Some(seen))
+    let original = Socket::from(accepted).original_dst_v4().ok();
+    Ok(original.and_then(|address| address.as_socket()) == Some(FRONTEND))
 }
 
 fn plan(backend: SocketAddr) -> ServicePlan {

@@ -1,4 +1,5 @@
-//! Dropping traffic to the addresses of a ServiceCIDR that no Service has.
+//! Dropping traffic to the addresses of a ServiceCIDR that no Service has, as
+//! kube-proxy does in its nftables mode only.
 
 use anyhow::{Context, Result, anyhow};
 
@@ -8,7 +9,7 @@ use crate::model::{Model, ServiceKey};
 use crate::plan::ServicePlan;
 
 /// Call it after the Services are written, whose addresses would be dropped until then.
-pub fn write(model: &Model, kernel: &mut Kernel) -> Result<()> {
+pub fn write(model: &Model, kernel: &mut Kernel, drops: bool) -> Result<()> {
     let spared = ServicePlan {
         cluster_ips: model.foreign_ips().collect(),
         ..ServicePlan::default()
@@ -17,7 +18,7 @@ pub fn write(model: &Model, kernel: &mut Kernel) -> Result<()> {
     let written = if kernel.make_capacity(&rows).is_none() {
         kernel
             .writer
-            .write_service_ranges(model.service_cidrs(), model.foreign_ips())
+            .write_service_ranges(model.service_cidrs().filter(|_| drops), model.foreign_ips())
             .context("can't write the Service ranges")
     } else {
         Err(anyhow!(

@@ -95,7 +95,7 @@ pub fn backends(
 
 /// Whether the programs are keeping away from the ejected nodes.
 pub fn failover_holds(maps: &Maps) -> io::Result<bool> {
-    maps.is_leased(Signal::FailoverLease)
+    maps.signals().is_leased(Signal::FailoverLease)
 }
 
 /// The set that takes the connections meant for `set`.

@@ -4,7 +4,7 @@ use std::io::{self, Write};
 use std::net::SocketAddr;
 
 use anyhow::Result;
-use proxy_common::flow::{Flow, FlowKind, Form};
+use proxy_common::flow::{Flow, Form};
 use proxy_common::net::TCP;
 use proxy_common::service::ServicePortId;
 use proxy_common::time::SECOND;
@@ -52,9 +52,8 @@ pub fn read(maps: &Maps, selector: Option<&Selector>, all: bool) -> Result<Flows
     let (labels, now) = (catalog::labels(maps)?, datapath::now());
     let mut rows = Vec::new();
     scan(maps, |flow| {
-        let (dialled, label) = (flow.request(Form::Dialled), labels.get(&flow.service_port));
-        let is_on_wire = flow.wire_port != 0 && flow.kind() != FlowKind::Host;
-        let sent = flow.request(if is_on_wire { Form::Wire } else { Form::Inside });
+        let (dialled, label) = (flow.request(Form::Original), labels.get(&flow.service_port));
+        let sent = flow.request(Form::Translated);
         let ends @ [frontend, client, backend] =
             [dialled.to(), dialled.from(), sent.to()].map(address);
         if (all || is_open_to_a_service(&flow))

@@ -3,7 +3,7 @@
 //! A hash map pays 16 bytes for every entry that it could hold. So the tables
 //! that follow the cluster start small, and are replaced by larger ones.
 
-use proxy_common::flow::Flow;
+use proxy_common::flow::{Bucket, WAYS};
 
 /// A table that grows with the cluster.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -100,7 +100,7 @@ pub(super) fn flows_for_machine() -> u32 {
 
 fn flows_for(cores: u64, memory: u64) -> u32 {
     (cores * 32_768)
-        .min(memory / 512 / size_of::<Flow>() as u64)
+        .min(memory / 512 / (size_of::<Bucket>() / WAYS) as u64)
         .clamp(1 << 16, 1 << 20) as u32
 }
 
@@ -113,7 +113,7 @@ mod tests {
         const GIB: u64 = 1 << 30;
         assert_eq!(flows_for(1, GIB), 65_536);
         assert_eq!(flows_for(8, 32 * GIB), 262_144);
-        assert_eq!(flows_for(64, 9 * GIB), 131_072);
+        assert_eq!(flows_for(64, 107 * GIB / 16), 131_072);
         assert_eq!(flows_for(256, 1024 * GIB), 1 << 20);
     }
 

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use anyhow::{Result, ensure};
 use bytemuck::{Pod, bytes_of, bytes_of_mut, cast_slice_mut, pod_read_unaligned};
 
-use super::sys::RawMap;
+use super::sys::{Access, RawMap};
 
 #[derive(Clone, Debug)]
 pub struct Map<K, V> {
@@ -39,19 +39,27 @@ impl<K: Pod, V: Pod> Map<K, V> {
         let mut value = V::zeroed();
         Ok(self
             .raw
-            .get(bytes_of(key), bytes_of_mut(&mut value))?
+            .get_as(Access::Plain, bytes_of(key), bytes_of_mut(&mut value))?
             .then_some(value))
     }
 
     /// Each CPU's value in a per-CPU map.
     pub fn get_per_cpu(&self, key: &K) -> io::Result<Vec<V>> {
         let mut values = vec![V::zeroed(); self.raw.values_per_key];
-        self.raw.get(bytes_of(key), cast_slice_mut(&mut values))?;
+        self.raw.get_as(Access::Plain, bytes_of(key), cast_slice_mut(&mut values))?;
         Ok(values)
     }
 
     pub fn put(&self, key: &K, value: &V) -> io::Result<()> {
-        self.raw.put(bytes_of(key), bytes_of(value))
+        self.raw.put_as(Access::Plain, bytes_of(key), bytes_of(value))
+    }
+
+    /// Does nothing if the entry isn't there.
+    pub fn replace(&self, key: &K, value: &V) -> io::Result<()> {
+        match (self.raw).put_as(Access::Existing, bytes_of(key), bytes_of(value)) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+            other => other,
+        }
     }
 
     /// An entry that is already gone is no error.

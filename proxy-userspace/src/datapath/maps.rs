@@ -5,20 +5,20 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
+use bytemuck::Pod;
 use proxy_common::LAYOUT_VERSION;
-use proxy_common::filter::FlowCount;
-use proxy_common::flow::{Flow, FlowKey, FlowKind, FlowRef};
+use proxy_common::flow::Flow;
 use proxy_common::net::Ip;
-use proxy_common::node::{
-    Device, Handshake, LONGEST_LEASE, NodeAddress, Settings, Signal, SignalValue, lease_holds,
-};
-use proxy_common::report::{Outcome, TraceLease};
+use proxy_common::node::{Device, Handshake, NodeAddress, Settings, SignalValue};
+use proxy_common::report::{CONNTRACK_SHARE_SLOT, Outcome, TraceLease};
 use proxy_common::service::{
-    Affinity, AffinityKey, Backend, BackendKey, ClusterIp, DialledSlot, Frontend, FrontendKey,
-    Load, Member, MemberKey, NodeId, PortName, RangeKey, ServicePortId,
+    Affinity, AffinityKey, Backend, BackendKey, ClusterIp, Frontend, FrontendKey, Load, Member,
+    MemberKey, NodeId, PeerSlot, PortName, RangeKey, ServicePortId,
 };
 
+use super::flows::FlowTable;
 use super::map::Map;
+use super::signals::Signals;
 use super::sys::{self, RawMap};
 
 macro_rules! maps {
@@ -52,7 +52,7 @@ maps! {
     layout: u32 => u32,
     settings: u32 => Settings,
     signals: u32 => SignalValue,
-    devices: u32 => Device,
+    interfaces: u32 => Device,
     node_addrs: Ip => NodeAddress,
     ejected: NodeId => u8,
     services: FrontendKey => Frontend,
@@ -62,18 +62,27 @@ maps! {
     cluster_ips: Ip => ClusterIp,
     names: ServicePortId => PortName,
     ranges: RangeKey => u8,
-    marks: u32 => u64,
-    flows: u32 => Flow,
-    flow_index: FlowKey => FlowRef,
-    flow_counts: u32 => FlowCount,
-    cursors: u32 => u32,
+    prefilter: u32 => u64,
+    conntrack_flows: u32 => u64,
     affinity: AffinityKey => Affinity,
-    dialled_slots: u32 => DialledSlot,
+    peer_slots: u32 => PeerSlot,
     handshakes: u32 => Handshake,
     outcomes: u32 => u64,
     trace_lease: u32 => TraceLease,
-    ; dialled, trace
+    ; flow_table, peers, trace
 }
+
+/// Every name that only layout 1 has.
+pub(super) const RETIRED: [&str; 8] = [
+    "flows",
+    "flow_index",
+    "flow_counts",
+    "cursors",
+    "marks",
+    "devices",
+    "dialled",
+    "dialled_slots",
+];
 
 /// The map that is pinned as `name`, if there is one.
 pub(super) fn open_pinned(dir: &Path, name: &str) -> Result<Option<Arc<RawMap>>> {
@@ -85,8 +94,19 @@ pub(super) fn open_pinned(dir: &Path, name: &str) -> Result<Option<Arc<RawMap>>>
     }
 }
 
+pub(super) fn open_typed<K: Pod, V: Pod>(dir: &Path, name: &str) -> Result<Map<K, V>> {
+    let path = dir.join(name);
+    let raw = open_pinned(dir, name)?.with_context(|| format!("{} is missing", path.display()))?;
+    Map::new(raw).with_context(|| format!("{} isn't ours", path.display()))
+}
+
+/// The settings that an agent of any release has left in `dir`.
+pub fn pinned_settings(dir: &Path) -> Option<Settings> {
+    open_typed(dir, "settings").ok()?.get(&0_u32).ok()?
+}
+
 /// The layout version of what is pinned in `dir`, if it says.
-pub(super) fn pinned_version(dir: &Path) -> Result<Option<u32>> {
+pub fn pinned_version(dir: &Path) -> Result<Option<u32>> {
     let Some(raw) = open_pinned(dir, "layout")? else {
         return Ok(None);
     };
@@ -115,64 +135,67 @@ impl Maps {
         })
     }
 
-    fn signal(&self, signal: Signal) -> io::Result<u32> {
-        Ok(self
-            .signals
-            .get(&(signal as u32))?
-            .unwrap_or_default()
-            .value)
+    pub fn signals(&self) -> Signals {
+        Signals(self.signals.clone())
     }
 
-    fn set_signal(&self, signal: Signal, value: u32) -> io::Result<()> {
-        self.signals.put(&(signal as u32), &SignalValue { value })
+    pub fn flow_table(&self) -> FlowTable {
+        FlowTable(self.flow_table.clone())
     }
 
-    /// Starts or renews a lease, which ends by itself if this process dies.
-    pub fn lease(&self, signal: Signal) -> io::Result<()> {
-        self.set_signal(signal, super::now().plus(LONGEST_LEASE).millis | 1)
-    }
-
-    pub fn end_lease(&self, signal: Signal) -> io::Result<()> {
-        self.set_signal(signal, 0)
-    }
-
-    pub fn is_leased(&self, signal: Signal) -> io::Result<bool> {
-        Ok(lease_holds(self.signal(signal)?, super::now()))
-    }
-
-    /// Makes each UDP flow check its backend on its next packet.
-    pub fn advance_epoch(&self) -> io::Result<()> {
-        self.set_signal(Signal::Epoch, self.signal(Signal::Epoch)?.wrapping_add(1))
+    pub fn settings(&self) -> io::Result<Settings> {
+        Ok(self.settings.get(&0)?.unwrap_or_default())
     }
 
     pub fn outcome_count(&self, outcome: Outcome) -> io::Result<u64> {
         Ok(self.outcomes.get_per_cpu(&(outcome as u32))?.iter().sum())
     }
 
-    /// Shows `visit` each flow, including those that have expired and await the sweep.
+    /// The conntrack path's share of [`Outcome::Translated`].
+    pub fn conntrack_count(&self) -> io::Result<u64> {
+        Ok(self.outcomes.get_per_cpu(&CONNTRACK_SHARE_SLOT)?.iter().sum())
+    }
+
+    /// Shows `visit` each of the tc path's flows that has not expired.
     pub fn scan_flows(&self, mut visit: impl FnMut(Flow)) -> io::Result<()> {
-        self.flows.scan(|_, flow| {
-            if flow.kind() != FlowKind::Free {
-                visit(flow);
+        let timeouts = self.settings()?.timeouts;
+        self.flow_table().scan(|_, flow| {
+            if !flow.is_expired(super::now(), &timeouts) {
+                visit(*flow);
             }
         })
+    }
+
+    /// Removes the affinities that have expired. The programs ignore them, but never remove them.
+    pub fn sweep_affinity(&self) -> io::Result<()> {
+        let (affinity, mut expired) = (&self.affinity, Vec::new());
+        affinity.scan(|key, entry| expired.extend((!entry.is_live(super::now())).then_some(key)))?;
+        for key in expired {
+            // Its client may have come back since the scan.
+            if (affinity.get(&key)?).is_some_and(|entry| !entry.is_live(super::now())) {
+                affinity.remove(&key)?;
+            }
+        }
+        Ok(())
     }
 
     /// The name, entries and capacity of each table that can fill up.
     pub fn usage(&self) -> io::Result<Vec<(&'static str, u64, u32)>> {
         const COUNTED: [&str; 6] = [
-            "services", "backends", "members", "ranges", "affinity", "devices",
+            "services", "backends", "members", "ranges", "affinity", "interfaces",
         ];
         let mut usage = Vec::new();
         for (name, map) in self.named().filter(|(name, _)| COUNTED.contains(name)) {
             let mut entries = 0;
             map.scan(|_, _| entries += 1)?;
+            // The metrics know this table by its first name.
+            let name = if name == "interfaces" { "devices" } else { name };
             usage.push((name, entries, map.capacity));
         }
-        // The others give way, so a table that is full of them is no concern.
+        // The others soon end, so a table that is full of them is no concern.
         let mut flows = 0;
         self.scan_flows(|flow| flows += u64::from(flow.is_live()))?;
-        usage.push(("flows", flows, self.flows.raw().capacity));
+        usage.push(("flows", flows, self.flow_table().capacity()));
         Ok(usage)
     }
 }

@@ -1,26 +1,36 @@
-//! The kernel programs and their maps: loading, pinning and adopting them.
+//! All that the agent does to the kernel: programs, maps, hooks, nftables and conntrack.
 
 pub mod attach;
+mod btf;
 mod capacity;
 pub mod cgroup;
+pub mod conntrack;
 mod flows;
 pub mod handover;
 mod load;
 mod map;
 mod maps;
+mod migrate;
+pub mod nftables;
 mod pins;
+mod programs;
+mod signals;
 pub mod sys;
 pub mod writer;
 
 use nix::time::{ClockId, clock_gettime};
 use proxy_common::time::Moment;
 
+pub use btf::kernel_offsets;
 pub use capacity::{Limits, Table};
-pub use flows::Janitor;
-pub use load::{Datapath, LoadOptions, Program, Programs};
+pub use flows::FlowTable;
+pub use load::{Datapath, LoadOptions};
 pub use map::Map;
-pub use maps::Maps;
+pub use maps::{Maps, pinned_settings, pinned_version};
+pub use migrate::Layout1;
 pub use pins::{PinDir, USUAL_MOUNT, is_on_bpffs, remove_if_present};
+pub use programs::{Program, Programs};
+pub use signals::Signals;
 
 /// The time as the kernel programs read it.
 pub fn now() -> Moment {

@@ -11,7 +11,7 @@ use anyhow::{Context, Result, bail, ensure};
 use nix::mount::{MsFlags, mount};
 use nix::sys::statfs::{BPF_FS_MAGIC, statfs};
 
-use super::maps::Maps;
+use super::maps::{Maps, RETIRED};
 use super::sys;
 
 pub const USUAL_MOUNT: &str = "/sys/fs/bpf";
@@ -77,7 +77,7 @@ impl PinDir {
 
     /// Unpins the maps, and removes the folder unless it holds anything else.
     pub fn clear(self) -> Result<()> {
-        for name in Maps::NAMES.iter().rev().chain(&[STAGED]) {
+        for name in RETIRED.iter().chain(Maps::NAMES.iter().rev()).chain(&[STAGED]) {
             let path = self.path.join(name);
             remove_if_present(&path).with_context(|| format!("can't remove {}", path.display()))?;
         }

@@ -1,21 +1,35 @@
-//! Blocking requests to the kernel's routing netlink, and word of its changes.
+//! Blocking requests to the kernel's routing and netfilter netlink, and word of changes to devices.
 
 use std::io;
 use std::os::fd::AsFd;
 use std::time::Duration;
 
 use netlink_packet_core::{
-    NLM_F_ACK, NLM_F_DUMP, NLM_F_DUMP_INTR, NLM_F_REQUEST, NLMSG_DONE, NLMSG_ERROR,
+    NLA_F_NESTED, NLM_F_ACK, NLM_F_DUMP, NLM_F_DUMP_INTR, NLM_F_REQUEST, NLMSG_DONE, NLMSG_ERROR,
     NetlinkSerializable, NlasIterator,
 };
 use netlink_packet_route::RouteNetlinkMessage;
 use netlink_sys::Socket;
 use netlink_sys::protocols::{NETLINK_NETFILTER, NETLINK_ROUTE};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sys::socket::{setsockopt, sockopt};
 
 const HEADER_LEN: usize = 16;
 /// A dump starts again this often if what it lists keeps changing.
 const DUMP_TRIES: usize = 20;
+
+/// A part of an nftables transaction.
+pub struct Message {
+    pub kind: u16,
+    pub flags: u16,
+    pub payload: Vec<u8>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Ending {
+    Commit,
+    Abort,
+}
 
 pub struct Netlink {
     socket: Socket,
@@ -27,7 +41,7 @@ impl Netlink {
         Self::bind(NETLINK_ROUTE)
     }
 
-    /// For [`Self::dump_encoded`] and [`Self::request_encoded`] only.
+    /// For the methods that take encoded messages.
     pub fn open_netfilter() -> io::Result<Self> {
         Self::bind(NETLINK_NETFILTER)
     }
@@ -43,7 +57,7 @@ impl Netlink {
 
     /// Asks for a change, and waits for the result.
     pub fn request(&mut self, message: RouteNetlinkMessage, flags: u16) -> io::Result<()> {
-        self.exchange(message.message_type(), flags | NLM_F_ACK, &encode(&message))
+        self.request_encoded(message.message_type(), flags, &encode(&message))
             .map(drop)
     }
 
@@ -65,70 +79,132 @@ impl Netlink {
         flags: u16,
         request: &[u8],
     ) -> io::Result<Option<Vec<u8>>> {
-        let payloads = self.exchange(kind, flags | NLM_F_ACK, request)?;
-        Ok(payloads.unwrap_or_default().pop())
+        let mut answer = None;
+        self.exchange(kind, flags | NLM_F_ACK, request, |payload| {
+            answer = Some(payload.to_vec())
+        })?;
+        Ok(answer)
     }
 
     pub fn dump_encoded(&mut self, kind: u16, query: &[u8]) -> io::Result<Vec<Vec<u8>>> {
         for _ in 0..DUMP_TRIES {
-            if let Some(payloads) = self.exchange(kind, NLM_F_DUMP, query)? {
+            let mut payloads = Vec::new();
+            if self.exchange(kind, NLM_F_DUMP, query, |payload| payloads.push(payload.to_vec()))? {
                 return Ok(payloads);
             }
         }
         Err(io::Error::other("the list kept changing while it was read"))
     }
 
-    /// Returns `None` if the answer was disturbed by a change.
+    /// For a list that is too long to keep, and that never stands still.
+    pub fn dump_each(&mut self, kind: u16, query: &[u8], visit: impl FnMut(&[u8])) -> io::Result<()> {
+        self.exchange(kind, NLM_F_DUMP, query, visit).map(drop)
+    }
+
+    /// Sends `messages` to nftables as one transaction, and returns the first error.
+    pub fn transact(&mut self, messages: &[Message], ending: Ending) -> io::Result<()> {
+        self.sequence = self.sequence.wrapping_add(1);
+        let subsystem = [0, 0, 0, libc::NFNL_SUBSYS_NFTABLES as u8];
+        let mut bytes = self.frame(libc::NFNL_MSG_BATCH_BEGIN as u16, 0, &subsystem);
+        for message in messages {
+            bytes.extend(self.frame(message.kind, message.flags, &message.payload));
+        }
+        if ending == Ending::Commit {
+            bytes.extend(self.frame(libc::NFNL_MSG_BATCH_END as u16, 0, &subsystem));
+        }
+        // A transaction must be one datagram, and each of its messages may fail.
+        setsockopt(&self.socket, sockopt::SndBufForce, &(bytes.len() + 4096))?;
+        setsockopt(&self.socket, sockopt::RcvBufForce, &(1 << 20))?;
+        self.socket.set_cap_ack(true)?;
+        self.socket.send(&bytes, 0)?;
+
+        // The kernel has done its work by now, and answers only with errors.
+        let (mut result, mut datagram) = (Ok(()), Vec::with_capacity(4096));
+        loop {
+            datagram.clear();
+            match self.socket.recv(&mut datagram, libc::MSG_DONTWAIT) {
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => return result,
+                Err(error) => return result.and(Err(error)),
+                Ok(_) => result = result.and(self.read(&datagram, &mut true, &mut |_| ()).map(drop)),
+            }
+        }
+    }
+
+    fn frame(&self, kind: u16, flags: u16, payload: &[u8]) -> Vec<u8> {
+        let len = (HEADER_LEN + payload.len()) as u32;
+        let kind_and_flags = bytemuck::cast([kind, NLM_F_REQUEST | flags]);
+        let header = [len, kind_and_flags, self.sequence, 0];
+        [bytemuck::bytes_of(&header), payload].concat()
+    }
+
+    /// Returns `false` if the answer was disturbed by a change.
     fn exchange(
         &mut self,
         kind: u16,
         flags: u16,
         payload: &[u8],
-    ) -> io::Result<Option<Vec<Vec<u8>>>> {
+        mut visit: impl FnMut(&[u8]),
+    ) -> io::Result<bool> {
         self.sequence = self.sequence.wrapping_add(1);
-        let len = (HEADER_LEN + payload.len()) as u32;
-        let header = [
-            len,
-            bytemuck::cast([kind, NLM_F_REQUEST | flags]),
-            self.sequence,
-            0,
-        ];
-        let bytes = [bytemuck::bytes_of(&header), payload].concat();
-        self.socket.send(&bytes, 0)?;
-
-        let (mut payloads, mut is_whole) = (Vec::new(), true);
+        self.socket.send(&self.frame(kind, flags, payload), 0)?;
+        let mut is_whole = true;
         loop {
             let (datagram, _) = self.socket.recv_from_full()?;
-            let mut rest = &datagram[..];
-            while let Some(header) = rest.first_chunk::<HEADER_LEN>() {
-                let [len, kind_and_flags, sequence, _]: [u32; 4] =
-                    bytemuck::pod_read_unaligned(header);
-                let [kind, flags]: [u16; 2] = bytemuck::cast(kind_and_flags);
-                let payload = rest
-                    .get(HEADER_LEN..len as usize)
-                    .ok_or(io::ErrorKind::InvalidData)?;
-                rest = rest
-                    .get(len.next_multiple_of(4) as usize..)
-                    .unwrap_or_default();
-                if sequence != self.sequence {
-                    continue;
-                }
-                is_whole &= flags & NLM_F_DUMP_INTR == 0;
-                match (
-                    kind,
-                    payload
-                        .first_chunk()
-                        .map_or(0, |code| i32::from_ne_bytes(*code)),
-                ) {
-                    (NLMSG_DONE | NLMSG_ERROR, code @ ..0) => {
-                        return Err(io::Error::from_raw_os_error(-code));
-                    }
-                    (NLMSG_DONE | NLMSG_ERROR, _) => return Ok(is_whole.then_some(payloads)),
-                    _ => payloads.push(payload.to_vec()),
-                }
+            if self.read(&datagram, &mut is_whole, &mut visit)? {
+                return Ok(is_whole);
             }
         }
     }
+
+    /// Shows `visit` the objects in a datagram, and returns whether it ends the answer.
+    fn read(
+        &self,
+        mut rest: &[u8],
+        is_whole: &mut bool,
+        visit: &mut impl FnMut(&[u8]),
+    ) -> io::Result<bool> {
+        while let Some(header) = rest.first_chunk::<HEADER_LEN>() {
+            let [len, kind_and_flags, sequence, _]: [u32; 4] = bytemuck::pod_read_unaligned(header);
+            let [kind, flags]: [u16; 2] = bytemuck::cast(kind_and_flags);
+            let payload = rest
+                .get(HEADER_LEN..len as usize)
+                .ok_or(io::ErrorKind::InvalidData)?;
+            rest = rest
+                .get(len.next_multiple_of(4) as usize..)
+                .unwrap_or_default();
+            if sequence != self.sequence {
+                continue;
+            }
+            *is_whole &= flags & NLM_F_DUMP_INTR == 0;
+            let code = payload.first_chunk().map_or(0, |code| i32::from_ne_bytes(*code));
+            match kind {
+                NLMSG_DONE | NLMSG_ERROR if code < 0 => return Err(io::Error::from_raw_os_error(-code)),
+                NLMSG_DONE | NLMSG_ERROR => return Ok(true),
+                _ => visit(payload),
+            }
+        }
+        Ok(false)
+    }
+}
+
+/// An encoded attribute.
+pub fn plain(kind: u16, value: &[u8]) -> Vec<u8> {
+    let len = 4 + value.len();
+    let mut bytes = [&(len as u16).to_ne_bytes(), &kind.to_ne_bytes(), value].concat();
+    bytes.resize(len.next_multiple_of(4), 0);
+    bytes
+}
+
+pub fn nested(kind: u16, attributes: &[Vec<u8>]) -> Vec<u8> {
+    plain(kind | NLA_F_NESTED, &attributes.concat())
+}
+
+pub fn big_endian(kind: u16, value: u32) -> Vec<u8> {
+    plain(kind, &value.to_be_bytes())
+}
+
+pub fn string(kind: u16, value: &str) -> Vec<u8> {
+    plain(kind, &[value.as_bytes(), &[0]].concat())
 }
 
 fn encode(message: &impl NetlinkSerializable) -> Vec<u8> {
@@ -138,11 +214,12 @@ fn encode(message: &impl NetlinkSerializable) -> Vec<u8> {
 }
 
 /// The value of the attribute numbered `kind` among `attributes`.
-pub fn attribute(attributes: &[u8], kind: u16) -> Option<Vec<u8>> {
-    NlasIterator::new(attributes)
+pub fn attribute(attributes: &[u8], kind: u16) -> Option<&[u8]> {
+    let found = NlasIterator::new(attributes)
         .map_while(Result::ok)
-        .find(|found| found.kind() == kind)
-        .map(|found| found.value().to_vec())
+        .find(|found| found.kind() == kind)?;
+    let len = found.length().into();
+    found.into_inner().get(4..len)
 }
 
 pub fn number(attributes: &[u8], kind: u16) -> Option<u32> {
@@ -153,7 +230,7 @@ pub fn number(attributes: &[u8], kind: u16) -> Option<u32> {
 
 pub fn text(attributes: &[u8], kind: u16) -> Option<String> {
     attribute(attributes, kind).map(|bytes| {
-        String::from_utf8_lossy(&bytes)
+        String::from_utf8_lossy(bytes)
             .trim_end_matches('\0')
             .to_owned()
     })

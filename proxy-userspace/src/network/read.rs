@@ -12,7 +12,7 @@ use netlink_packet_route::link::{
 };
 
 use super::netlink::{Netlink, attribute, number, text};
-use super::{Address, Framing, Link, Network};
+use super::{Address, Link, Network};
 
 impl Network {
     pub fn read(netlink: &mut Netlink) -> io::Result<Self> {
@@ -36,29 +36,17 @@ impl Network {
 }
 
 fn link(payload: &[u8]) -> Option<Link> {
-    use LinkLayerType as Layer;
     let header = LinkHeader::parse(payload).ok()?;
     let attributes = payload.get(size_of::<libc::ifinfomsg>()..)?;
-    let framing = match header.link_layer_type {
-        Layer::Ether | Layer::Loopback => Some(Framing::Ethernet),
-        Layer::None
-        | Layer::Void
-        | Layer::Tunnel
-        | Layer::Tunnel6
-        | Layer::Sit
-        | Layer::Ipgre
-        | Layer::Ip6gre
-        | Layer::Rawip
-        | Layer::Ppp => Some(Framing::Bare),
-        _ => None,
-    };
     Some(Link {
         index: header.index,
         name: text(attributes, libc::IFLA_IFNAME)?,
         kind: attribute(attributes, libc::IFLA_LINKINFO)
-            .and_then(|info| text(&info, libc::IFLA_INFO_KIND))
+            .and_then(|info| text(info, libc::IFLA_INFO_KIND))
             .unwrap_or_default(),
-        framing,
+        mac: attribute(attributes, libc::IFLA_ADDRESS)
+            .filter(|_| header.link_layer_type == LinkLayerType::Ether)
+            .and_then(|mac| mac.try_into().ok()),
         controller: number(attributes, libc::IFLA_MASTER),
         peer_netns: number(attributes, libc::IFLA_LINK_NETNSID).map(u32::cast_signed),
     })
@@ -71,9 +59,9 @@ fn address(payload: &[u8]) -> Option<Address> {
     // On a point-to-point link, IFA_ADDRESS is the far end's.
     let bytes = attribute(attributes, libc::IFA_LOCAL)
         .or_else(|| attribute(attributes, libc::IFA_ADDRESS))?;
-    let ip = <[u8; 4]>::try_from(&bytes[..])
+    let ip = <[u8; 4]>::try_from(bytes)
         .map(IpAddr::from)
-        .or_else(|_| <[u8; 16]>::try_from(&bytes[..]).map(IpAddr::from))
+        .or_else(|_| <[u8; 16]>::try_from(bytes).map(IpAddr::from))
         .ok()?;
     let unsettled = AddressHeaderFlags::Secondary
         | AddressHeaderFlags::Tentative

@@ -6,15 +6,15 @@ fn network(links: &[(&str, &str, Option<u32>)], addresses: &[(u32, &str)]) -> Ne
         index,
         name: name.into(),
         kind: kind.into(),
-        framing: Some(Framing::Ethernet),
+        mac: Some([index as u8; 6]),
         controller,
-        peer_netns: None,
+        peer_netns: (kind == "veth").then_some(0),
     };
     let address = |&(device, ip): &(u32, &str)| Address {
         device,
         ip: ip.parse().unwrap(),
         has_subnet: true,
-        is_source: device != LOOPBACK_INDEX,
+        is_source: device != proxy_common::node::LOOPBACK_INDEX,
     };
     Network {
         links: (1..).zip(links).map(link).collect(),
@@ -32,6 +32,8 @@ fn node() -> Network {
         ("veth1", "veth", Some(5)),
         ("cali1", "veth", None),
         ("macvlan0", "macvlan", None),
+        ("uplink", "veth", None),
+        ("bonded", "veth", Some(4)),
     ];
     network(
         &links,
@@ -41,37 +43,16 @@ fn node() -> Network {
             (4, "192.0.2.1"),
             (4, "192.0.2.9"),
             (5, "10.244.0.1"),
+            (9, "198.51.100.1"),
         ],
     )
 }
 
 #[test]
-fn one_layer_of_stacked_devices_is_hooked() {
+fn only_devices_that_lead_to_a_pod_take_the_tc_path() {
     let network = node();
-    let names: Vec<_> = network.hooked().map(|(link, _)| &*link.name).collect();
-    assert_eq!(names, ["lo", "bond0", "veth1", "cali1", "macvlan0"]);
-    let mut ingress_only = network
-        .hooked()
-        .filter(|(link, _)| !link.is_hooked_on_egress());
-    assert_eq!(
-        ingress_only.next().map(|(link, _)| &*link.name),
-        Some("macvlan0")
-    );
-}
-
-#[test]
-fn a_device_masquerades_to_its_own_address_its_bridges_or_the_nodes() {
-    let network = node();
-    for (index, expected) in [
-        (4, "192.0.2.1"),
-        (6, "10.244.0.1"),
-        (7, "192.0.2.1"),
-        (1, "192.0.2.1"),
-    ] {
-        let device = network.device(network.link(index).unwrap(), &DetectLocal::ClusterCidr);
-        assert_eq!(IpAddr::from(device.source_v4).to_string(), expected);
-        assert!(device.source_v6.is_unspecified());
-    }
+    let names: Vec<_> = network.pod_devices().map(|link| &*link.name).collect();
+    assert_eq!(names, ["veth1", "cali1"]);
 }
 
 #[test]
@@ -79,9 +60,9 @@ fn pods_are_detected_by_the_device_that_routing_sees() {
     let network = node();
     let leading = |detect| -> Vec<_> {
         network
-            .hooked()
-            .filter(|(link, _)| network.device(link, &detect).leads_to_pods != 0)
-            .map(|(link, _)| link.index)
+            .pod_devices()
+            .filter(|link| network.device(link, &detect).leads_to_pods != 0)
+            .map(|link| link.index)
             .collect()
     };
     assert_eq!(leading(DetectLocal::BridgeInterface("cni0".into())), [6]);
@@ -95,10 +76,11 @@ fn pods_are_detected_by_the_device_that_routing_sees() {
 fn the_kernels_devices_and_addresses_are_read() {
     crate::testing::private_network();
     for command in [
-        "link add br0 type bridge",
+        "link add br0 address 02:00:00:00:00:01 type bridge",
         "link add near type veth peer name far",
         "link set near master br0",
         "tuntap add tun0 mode tun",
+        "tuntap add tap0 mode tap",
         "address add 192.0.2.1/24 dev br0",
         "address add 192.0.2.2/24 dev br0",
     ] {
@@ -112,10 +94,13 @@ fn the_kernels_devices_and_addresses_are_read() {
         );
     }
     let network = Network::read(&mut netlink::Netlink::open().unwrap()).unwrap();
-    let hooked = |name: &str| network.hooked().find(|(link, _)| link.name == name);
-    assert_eq!(hooked("br0"), None);
-    assert_eq!(hooked("tun0").unwrap().1, Framing::Bare);
-    let port = network.device(hooked("near").unwrap().0, &DetectLocal::ClusterCidr);
+    let pod_devices: Vec<_> = network.pod_devices().map(|link| &*link.name).collect();
+    assert_eq!(pod_devices, ["tap0"]);
+    let near = network.links.iter().find(|link| link.name == "near");
+    let port = network.device(near.unwrap(), &DetectLocal::ClusterCidr);
     assert_eq!(network.link(port.bridge).unwrap().name, "br0");
-    assert_eq!(IpAddr::from(port.source_v4).to_string(), "192.0.2.1");
+    assert_eq!(port.bridge_mac, [2, 0, 0, 0, 0, 1]);
+    let sources = network.addresses.iter().filter(|address| address.is_source);
+    let sources: Vec<_> = sources.map(|address| address.ip.to_string()).collect();
+    assert_eq!(sources, ["192.0.2.1"]);
 }

@@ -98,7 +98,7 @@ impl Ejector {
             tasks: JoinSet::new(),
             running: HashMap::new(),
         };
-        let holds = maps.is_leased(Signal::FailoverLease)?;
+        let holds = maps.signals().is_leased(Signal::FailoverLease)?;
         for (node, _) in maps.ejected.entries()?.into_iter().filter(|_| holds) {
             if ejector.names.contains_key(&node) {
                 ejector.await_return(node, None);
@@ -140,7 +140,7 @@ impl Ejector {
             self.suspect(node, 1, model);
         }
         if !model.facts().ejected.is_empty() {
-            self.maps.lease(Signal::FailoverLease)?;
+            self.maps.signals().lease(Signal::FailoverLease)?;
         }
         Ok(())
     }
@@ -376,7 +376,7 @@ impl Ejector {
         }
         for node in ejected {
             self.maps.ejected.put(node, &1)?;
-            self.maps.lease(Signal::FailoverLease)?;
+            self.maps.signals().lease(Signal::FailoverLease)?;
         }
         Ok(())
     }

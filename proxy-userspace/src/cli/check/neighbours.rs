@@ -159,12 +159,12 @@ pub fn ingress_qdiscs() -> Result<Finding> {
         return Ok(Finding::ok("with tcx, the proxy needs no qdisc"));
     }
     let mut devices = Devices::read()?;
-    let mut taken = clsact::devices_with_ingress_qdisc(&mut devices.netlink)?;
+    let mut taken = Vec::from_iter(clsact::qdiscs(&mut devices.netlink)?.into_iter().filter(|(_, kind)| kind == "ingress").map(|(device, _)| device));
     taken.retain(|index| {
         devices
             .network
-            .hooked()
-            .any(|(link, _)| link.index == *index)
+            .pod_devices()
+            .any(|link| link.index == *index)
     });
     if !taken.is_empty() {
         let names = some_of(taken.iter().map(|index| devices.name(*index)));

@@ -90,7 +90,7 @@ impl Client {
         protocol: u8,
         (address, frontend): &(SocketAddr, Frontend),
     ) -> Option<&'static str> {
-        let of_frontend = policy::shortcut_obstacle(frontend, address.port(), settings);
+        let of_frontend = policy::socket_obstacle(&proxy_common::service::FrontendKey::new(proxy_common::net::TCP, (address.ip().into(), address.port())), frontend, settings);
         let obstacles = [
             (protocol != TCP, "only TCP takes the socket shortcut"),
             (
@@ -103,7 +103,7 @@ impl Client {
             ),
             (!is_hooked, "no socket hook is attached"),
             (
-                self.place == Place::LocalPod && settings.shortcut_host_only != 0,
+                self.place == Place::LocalPod && settings.socket_host_only != 0,
                 "--socket-lb is host",
             ),
         ];
@@ -127,7 +127,7 @@ fn locate_by_route(maps: &Maps, ip: IpAddr) -> Result<(Place, bool)> {
         && link.is_some_and(|link| {
             matches!(&*link.kind, "veth" | "netkit" | "bridge" | "openvswitch")
         });
-    let leads_to_pods = maps.devices.entries()?.iter().any(|(index, device)| {
+    let leads_to_pods = maps.interfaces.entries()?.iter().any(|(index, device)| {
         [*index, device.bridge].contains(&route.device) && device.leads_to_pods != 0
     });
     Ok((

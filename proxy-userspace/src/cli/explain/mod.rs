@@ -124,7 +124,7 @@ pub fn read(pin_dir: &Path, selector: &Selector, from: Option<IpAddr>) -> Result
     if explanation
         .frontends
         .iter()
-        .any(|case| case.outcome == Outcome::Shortcut.name())
+        .any(|case| case.outcome == Outcome::SocketTranslated.name())
     {
         explanation.notes.push(
             "the packet path takes over from the shortcut for a bound socket, a sandboxed pod, a pod with a mesh sidecar, and a pod that may be its own backend".into(),
@@ -262,7 +262,7 @@ impl Explainer<'_> {
                 "source kept"
             };
             return Ok(case.ending(
-                Outcome::Shortcut.name(),
+                Outcome::SocketTranslated.name(),
                 &format!("socket shortcut, at connect(); {choice}; {source}"),
             ));
         };

@@ -5,14 +5,14 @@ use std::io;
 use std::os::fd::AsRawFd;
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, ensure};
 use netlink_packet_core::{NLM_F_CREATE, NLM_F_EXCL, NLM_F_REPLACE};
 use netlink_packet_route::RouteNetlinkMessage as Request;
 use netlink_packet_route::tc::{
     TcAttribute, TcBpfFlags, TcFilterBpfOption, TcHandle, TcHeader, TcMessage, TcOption,
 };
 
-use super::{Direction, Effort};
+use super::{Direction, Effort, Hook};
 use crate::datapath::{PinDir, Program, Programs};
 use crate::network::netlink::{self, Netlink};
 
@@ -137,19 +137,9 @@ fn ensure_qdisc(netlink: &mut Netlink, pins: &PinDir, device: u32) -> Result<()>
         Ok(()) => Ok(fs::create_dir_all(qdisc_marker(pins, device))?),
         Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
             // An `ingress` qdisc would take our egress filter as an ingress one.
-            let qdiscs = dump(netlink, &Request::GetQueueDiscipline(TcMessage::default()))?;
-            let present = qdiscs.iter().find(|(header, _)| {
-                header.index == device.cast_signed() && header.parent == TcHandle::CLSACT
-            });
-            match present
-                .and_then(|(_, attributes)| netlink::text(attributes, libc::TCA_KIND))
-                .as_deref()
-            {
-                Some("clsact") | None => Ok(()),
-                Some(_) => bail!(
-                    "the device has an `ingress` qdisc, such as the CNI bandwidth plugin adds; sharing a device with one needs Linux 6.6"
-                ),
-            }
+            let has_ingress = qdiscs(netlink)?.contains(&(device, "ingress".into()));
+            ensure!(!has_ingress, "the device has just got an `ingress` qdisc");
+            Ok(())
         }
         Err(error) => Err(error).context("can't add a clsact qdisc"),
     }
@@ -212,7 +202,7 @@ pub fn filters(
         let options = netlink::attribute(attributes, libc::TCA_OPTIONS).filter(|_| kind == "bpf");
         Filter {
             is_ours: header.handle == HANDLE && header.info == PRIORITY_AND_PROTOCOL,
-            program: options.and_then(|options| netlink::number(&options, TCA_BPF_ID)),
+            program: options.and_then(|options| netlink::number(options, TCA_BPF_ID)),
             kind,
             priority_and_protocol: header.info,
         }
@@ -220,13 +210,24 @@ pub fn filters(
     Ok(filters.map(filter).collect())
 }
 
-pub fn devices_with_ingress_qdisc(netlink: &mut Netlink) -> io::Result<Vec<u32>> {
+/// Each device that has a qdisc for tc filters, and its kind: `clsact` or `ingress`.
+pub fn qdiscs(netlink: &mut Netlink) -> io::Result<Vec<(u32, String)>> {
     let qdiscs = dump(netlink, &Request::GetQueueDiscipline(TcMessage::default()))?;
-    Ok(qdiscs
-        .iter()
-        .filter(|(_, attributes)| {
-            netlink::text(attributes, libc::TCA_KIND).as_deref() == Some("ingress")
-        })
-        .map(|(header, _)| header.index.cast_unsigned())
-        .collect())
+    let describe = |(header, attributes): &(TcHeader, Vec<u8>)| {
+        let kind = netlink::text(attributes, libc::TCA_KIND)?;
+        (header.parent == TcHandle::CLSACT).then_some((header.index.cast_unsigned(), kind))
+    };
+    Ok(qdiscs.iter().filter_map(describe).collect())
+}
+
+/// The hooks on which an earlier agent has left its filter.
+pub(super) fn our_hooks(netlink: &mut Netlink) -> io::Result<Vec<Hook>> {
+    let mut hooks = Vec::new();
+    for (device, _) in qdiscs(netlink)?.into_iter().filter(|(_, kind)| kind == "clsact") {
+        for direction in Direction::BOTH {
+            let is_ours = attached_program(netlink, device, direction)?.is_some();
+            hooks.extend(is_ours.then_some(Hook::Device(device, direction)));
+        }
+    }
+    Ok(hooks)
 }

@@ -1,5 +1,5 @@
 //! Following the node's devices, on a thread of its own: attaching a program
-//! waits on the kernel for milliseconds, and a new pod shouldn't wait on a sync.
+//! waits on the kernel for milliseconds, and no Service change should wait for that.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex, Weak};
@@ -9,8 +9,9 @@ use anyhow::{Context, Result};
 use proxy_common::node::Device;
 use tokio::sync::watch;
 
-use super::{Hook, Hooks, Round};
+use super::{Hook, Hooks, Round, neighbours};
 use crate::config::DetectLocal;
+use crate::datapath::conntrack::Markers;
 use crate::datapath::writer::Cache;
 use crate::datapath::{Maps, Programs};
 use crate::metrics::Metrics;
@@ -19,8 +20,21 @@ use crate::network::netlink::{Changes, Netlink};
 
 /// How often the links are checked. The kernel doesn't announce a detached one.
 const CHECK_INTERVAL: Duration = Duration::from_millis(250);
-/// How often their pins and the `devices` map are.
+/// How often their pins and the `interfaces` map are.
 const THOROUGH_INTERVAL: Duration = Duration::from_secs(2);
+/// Without tcx, our qdisc would keep the CNI from adding an `ingress` one, as the bandwidth
+/// plugin does. So a new device is left to conntrack for this long.
+const CLSACT_GRACE: Duration = Duration::from_secs(10);
+/// The programs have marked every conntrack flow of a device that is younger than this.
+const MARKED_AGE: Duration = Duration::from_secs(60);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum TcPath {
+    On,
+    /// It opens no flow, but stays on its devices for the flows that it has.
+    Finishing,
+    Off,
+}
 
 /// What the follower last found.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -37,6 +51,11 @@ struct State {
     hooks: Hooks,
     devices: Cache<u32, Device>,
     detect: DetectLocal,
+    tc_path: TcPath,
+    markers: Markers,
+    /// When each pod device appeared. `None` if it was there before the agent.
+    appeared: BTreeMap<u32, Option<Instant>>,
+    with_foreign_filters: BTreeSet<u32>,
     netlink: Netlink,
     metrics: Arc<Metrics>,
     reports: watch::Sender<Report>,
@@ -49,15 +68,24 @@ impl Follower {
         hooks: Hooks,
         maps: &Maps,
         detect: DetectLocal,
+        tc_path: TcPath,
         metrics: Arc<Metrics>,
     ) -> Result<(Self, watch::Receiver<Report>)> {
         let changes = Changes::subscribe().context("can't follow the node's devices")?;
         let (reports, receiver) = watch::channel(Report::default());
+        let mut netlink = Netlink::open()?;
         let mut state = State {
             hooks,
-            devices: Cache::adopt(maps.devices.clone())?,
+            devices: Cache::adopt(maps.interfaces.clone())?,
             detect,
-            netlink: Netlink::open()?,
+            tc_path,
+            markers: Markers::new(maps),
+            appeared: Network::read(&mut netlink)?
+                .pod_devices()
+                .map(|link| (link.index, None))
+                .collect(),
+            with_foreign_filters: BTreeSet::new(),
+            netlink,
             metrics,
             reports,
         };
@@ -99,25 +127,65 @@ impl Follower {
 }
 
 impl State {
+    fn is_younger_than(&self, device: u32, age: Duration) -> bool {
+        matches!(self.appeared.get(&device), Some(Some(appeared)) if appeared.elapsed() < age)
+    }
+
+    /// Whether a pod device should have the programs. One that has flows must keep them.
+    fn wants(&self, device: u32) -> bool {
+        let may_attach = self.hooks.has_tcx
+            || !(self.with_foreign_filters.contains(&device)
+                || self.is_younger_than(device, CLSACT_GRACE));
+        match self.tc_path {
+            TcPath::On => self.hooks.is_on(device) || may_attach,
+            TcPath::Finishing => self.hooks.is_on(device),
+            TcPath::Off => false,
+        }
+    }
+
+    fn write_devices(&mut self, network: &Network) -> Result<()> {
+        let takes_flows = |device| {
+            self.tc_path == TcPath::On
+                && self.hooks.serves(device)
+                && !self.with_foreign_filters.contains(&device)
+                && !(self.hooks.has_tcx && neighbours::has_foreign_link(device))
+        };
+        let mut devices = BTreeMap::new();
+        let mut has_unmarked_flows = false;
+        for link in &network.links {
+            let mut device = network.device(link, &self.detect);
+            device.takes_flows = takes_flows(link.index).into();
+            has_unmarked_flows |= device.takes_flows != 0
+                && self.devices.get(&link.index).is_none_or(|old| old.takes_flows == 0)
+                && !self.is_younger_than(link.index, MARKED_AGE);
+            devices.insert(link.index, device);
+        }
+        if has_unmarked_flows && let Err(error) = self.markers.mark_all() {
+            tracing::warn!("can't read conntrack, so UDP flows may change their backend: {error}");
+        }
+        self.devices.replace(&devices)?;
+        Ok(())
+    }
+
     fn round(&mut self, is_thorough: bool) -> Result<()> {
         let mut network = self.reports.borrow().network.clone();
         if is_thorough {
             network = Network::read(&mut self.netlink)?;
             self.metrics
-                .note_repairs("map_entry", "devices", self.devices.audit()?);
-            // Before the programs that read it. A route may lead to any device, hooked or not.
-            let devices: BTreeMap<_, _> = network
-                .links
-                .iter()
-                .map(|link| (link.index, network.device(link, &self.detect)))
+                .note_repairs("map_entry", "interfaces", self.devices.audit()?);
+            self.with_foreign_filters = neighbours::with_foreign_filters(&mut self.netlink, &network)?;
+            let appeared = |index| (self.appeared.get(&index).copied()).unwrap_or(Some(Instant::now()));
+            self.appeared = (network.pod_devices())
+                .map(|link| (link.index, appeared(link.index)))
                 .collect();
-            self.devices.replace(&devices)?;
         }
+        let wanted = self.appeared.keys().copied().filter(|device| self.wants(*device));
         let Round {
             reattached,
             repinned,
             failures,
-        } = self.hooks.reconcile(&network, is_thorough);
+        } = self.hooks.reconcile(&wanted.collect(), is_thorough);
+        self.write_devices(&network)?;
         let describe = |hook| match hook {
             Hook::Device(index, direction) => format!(
                 "{direction:?} of {:?}",

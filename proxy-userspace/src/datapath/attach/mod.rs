@@ -3,6 +3,7 @@
 pub mod clsact;
 mod follower;
 mod link;
+mod neighbours;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
@@ -10,16 +11,15 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use proxy_common::node::LOOPBACK_INDEX;
 
-pub use follower::{Follower, Report};
+pub use follower::{Follower, Report, TcPath};
 
 use self::link::PinnedLink;
 use crate::datapath::cgroup::Cgroup;
 use crate::datapath::sys::{self, AttachType, Target};
 use crate::datapath::{PinDir, Program, Programs};
 use crate::network::netlink::Netlink;
-use crate::network::{Framing, Network};
+use crate::network::Network;
 
 /// A place where a program runs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -33,6 +33,17 @@ pub enum Direction {
     /// First, so that nothing is translated that could not be reversed.
     Egress,
     Ingress,
+}
+
+impl Direction {
+    pub const BOTH: [Self; 2] = [Self::Egress, Self::Ingress];
+
+    const fn program(self) -> Program {
+        match self {
+            Self::Egress => Program::Egress,
+            Self::Ingress => Program::Ingress,
+        }
+    }
 }
 
 const CONNECT: [Program; 2] = [Program::Connect4, Program::Connect6];
@@ -77,21 +88,9 @@ impl Hook {
     }
 }
 
-/// The program that belongs on each hook of `network`'s devices.
-pub fn device_programs(network: &Network) -> impl Iterator<Item = (Hook, Program)> {
-    network.hooked().flat_map(|(link, framing)| {
-        let (ingress, egress) = match framing {
-            Framing::Ethernet if link.index == LOOPBACK_INDEX => {
-                (Program::Loopback, Program::Egress)
-            }
-            Framing::Ethernet => (Program::Ingress, Program::Egress),
-            Framing::Bare => (Program::BareIngress, Program::BareEgress),
-        };
-        let egress = (Hook::Device(link.index, Direction::Egress), egress);
-        let ingress = (Hook::Device(link.index, Direction::Ingress), ingress);
-        let egress = link.is_hooked_on_egress().then_some(egress);
-        egress.into_iter().chain([ingress])
-    })
+/// The two hooks of a pod's device, each with its program.
+pub fn device_programs(device: u32) -> [(Hook, Program); 2] {
+    Direction::BOTH.map(|direction| (Hook::Device(device, direction), direction.program()))
 }
 
 /// The hooks that have a link pinned in `folder`.
@@ -125,10 +124,12 @@ pub struct Hooks {
     programs: Programs,
     /// Where the socket programs go, if they can.
     cgroup: Option<Cgroup>,
-    shortcut: bool,
+    socket_path: bool,
     links: BTreeMap<Hook, PinnedLink>,
     /// The hooks that have had these programs.
     served: BTreeSet<Hook>,
+    /// The hooks that have had earlier programs.
+    inherited: BTreeSet<Hook>,
     /// Before Linux 6.6, programs are attached to devices as tc filters.
     has_tcx: bool,
     netlink: Netlink,
@@ -140,7 +141,7 @@ impl Hooks {
         pins: Arc<PinDir>,
         programs: Programs,
         cgroup: Option<Cgroup>,
-        shortcut: bool,
+        socket_path: bool,
     ) -> Result<Self> {
         let mut links = BTreeMap::new();
         for hook in pinned_hooks(&pins.links()) {
@@ -153,43 +154,62 @@ impl Hooks {
             AttachType::BPF_TCX_INGRESS,
         );
         let has_tcx = trial.is_err_and(|error| error.raw_os_error() == Some(libc::ENODEV));
+        let mut netlink = Netlink::open()?;
+        let inherited = if has_tcx {
+            BTreeSet::new()
+        } else {
+            clsact::our_hooks(&mut netlink)?.into_iter().collect()
+        };
         Ok(Self {
             pins,
             programs,
             cgroup,
-            shortcut,
+            socket_path,
             links,
             served: BTreeSet::new(),
+            inherited,
             has_tcx,
-            netlink: Netlink::open()?,
+            netlink,
         })
     }
 
     /// The next round swaps these in.
     pub fn set_programs(&mut self, programs: Programs) {
         self.programs = programs;
-        self.served.clear();
+        self.inherited.append(&mut self.served);
     }
 
-    fn wanted(&self, network: &Network) -> BTreeMap<Hook, Program> {
-        // Sockets that took the shortcut before it was turned off keep their peer's name.
+    /// Whether the device has a program of ours, of any age.
+    fn is_on(&self, device: u32) -> bool {
+        device_programs(device).iter().any(|(hook, _)| {
+            self.links.contains_key(hook) || self.served.contains(hook) || self.inherited.contains(hook)
+        })
+    }
+
+    /// Whether the device has both of these programs.
+    fn serves(&self, device: u32) -> bool {
+        (device_programs(device).iter()).all(|(hook, _)| self.served.contains(hook))
+    }
+
+    fn wanted(&self, devices: &BTreeSet<u32>) -> BTreeMap<Hook, Program> {
+        // Sockets that took the socket path before it was turned off keep their peer's name.
         let name_peer = NAME_PEER
             .into_iter()
-            .filter(|program| self.shortcut || self.links.contains_key(&Hook::Socket(*program)));
+            .filter(|program| self.socket_path || self.links.contains_key(&Hook::Socket(*program)));
         let sockets = name_peer
-            .chain(CONNECT.into_iter().filter(|_| self.shortcut))
+            .chain(CONNECT.into_iter().filter(|_| self.socket_path))
             .filter(|_| self.cgroup.is_some());
         sockets
             .map(|program| (Hook::Socket(program), program))
-            .chain(device_programs(network))
+            .chain(devices.iter().copied().flat_map(device_programs))
             .collect()
     }
 
-    /// Puts the right program on every hook, and takes ours off all others. One
+    /// Puts the programs on the cgroup and on `devices`, and takes ours off all others. One
     /// hook's failure doesn't stop the rest. Checks that cost more than a system
     /// call are only made if `is_thorough`.
-    pub fn reconcile(&mut self, network: &Network, is_thorough: bool) -> Round {
-        let (wanted, mut round) = (self.wanted(network), Round::default());
+    pub fn reconcile(&mut self, devices: &BTreeSet<u32>, is_thorough: bool) -> Round {
+        let (wanted, mut round) = (self.wanted(devices), Round::default());
         let mut order: Vec<_> = wanted.iter().collect();
         // A new device is waiting. `connect` goes last, so that `getpeername` is ready for it.
         order
@@ -213,11 +233,13 @@ impl Hooks {
             .links
             .keys()
             .chain(&self.served)
+            .chain(&self.inherited)
             .copied()
             .filter(|hook| !wanted.contains_key(hook))
             .collect();
         for hook in unwanted {
             self.served.remove(&hook);
+            self.inherited.remove(&hook);
             let removed = match (self.links.remove(&hook), hook) {
                 (Some(link), _) => link.remove(),
                 (None, Hook::Device(index, _)) => {

@@ -26,8 +26,20 @@ pub struct RawMap {
     pub capacity: u32,
 }
 
-/// How many entries to ask for at once. A hash bucket must fit in it whole.
-const BATCH: usize = 2048;
+/// How an entry is read or written. These are the kernel's flags.
+#[derive(Clone, Copy)]
+pub enum Access {
+    Plain = 0,
+    /// A write that fails if the entry isn't there.
+    Existing = 2,
+    /// Under the spin lock in its value.
+    Locked = 4,
+}
+
+/// How many bytes of entries to ask for at once, or else how many entries. A hash bucket
+/// must fit in that whole.
+const BATCH_BYTES: usize = 1 << 16;
+const LEAST_BATCH: usize = 64;
 
 impl RawMap {
     pub fn new(fd: OwnedFd) -> io::Result<Self> {
@@ -71,7 +83,7 @@ impl RawMap {
 
     /// # Safety
     /// `value` is zero, or the address of what `command` reads or writes there.
-    unsafe fn on_entry(&self, command: bpf_cmd, key: &[u8], value: u64) -> io::Result<i32> {
+    unsafe fn on_entry(&self, command: bpf_cmd, access: Access, key: &[u8], value: u64) -> io::Result<i32> {
         assert_eq!(key.len(), self.key_size);
         // SAFETY: the key has the map's size, and the caller answers for the value.
         unsafe {
@@ -79,39 +91,45 @@ impl RawMap {
                 attr.__bindgen_anon_2.map_fd = number(self.fd());
                 attr.__bindgen_anon_2.key = address(key);
                 attr.__bindgen_anon_2.__bindgen_anon_1.value = value;
+                attr.__bindgen_anon_2.flags = access as u64;
             })
             .0
         }
     }
 
-    pub fn get(&self, key: &[u8], value: &mut [u8]) -> io::Result<bool> {
+    pub fn get_as(&self, access: Access, key: &[u8], value: &mut [u8]) -> io::Result<bool> {
         assert_eq!(value.len(), self.entry_size());
         // SAFETY: the value has the map's size.
-        found(unsafe { self.on_entry(bpf_cmd::BPF_MAP_LOOKUP_ELEM, key, address_mut(value)) })
+        found(unsafe { self.on_entry(bpf_cmd::BPF_MAP_LOOKUP_ELEM, access, key, address_mut(value)) })
     }
 
-    pub fn put(&self, key: &[u8], value: &[u8]) -> io::Result<()> {
+    pub fn put_as(&self, access: Access, key: &[u8], value: &[u8]) -> io::Result<()> {
         assert_eq!(value.len(), self.entry_size());
         // SAFETY: the value has the map's size.
-        unsafe { self.on_entry(bpf_cmd::BPF_MAP_UPDATE_ELEM, key, address(value)) }.map(drop)
+        unsafe { self.on_entry(bpf_cmd::BPF_MAP_UPDATE_ELEM, access, key, address(value)) }.map(drop)
     }
 
     pub fn remove(&self, key: &[u8]) -> io::Result<bool> {
         // SAFETY: the command takes no value.
-        found(unsafe { self.on_entry(bpf_cmd::BPF_MAP_DELETE_ELEM, key, 0) })
+        found(unsafe { self.on_entry(bpf_cmd::BPF_MAP_DELETE_ELEM, Access::Plain, key, 0) })
     }
 
     /// Shows `visit` every key and value.
-    pub fn scan(&self, mut visit: impl FnMut(&[u8], &[u8])) -> io::Result<()> {
+    pub fn scan(&self, visit: impl FnMut(&[u8], &[u8])) -> io::Result<()> {
+        self.scan_as(Access::Plain, visit)
+    }
+
+    pub fn scan_as(&self, access: Access, mut visit: impl FnMut(&[u8], &[u8])) -> io::Result<()> {
+        let batch = (BATCH_BYTES / (self.key_size + self.entry_size())).max(LEAST_BATCH);
         let (mut keys, mut values) = (
-            vec![0; BATCH * self.key_size],
-            vec![0; BATCH * self.entry_size()],
+            vec![0; batch * self.key_size],
+            vec![0; batch * self.entry_size()],
         );
         // The kernel's bookmark is a key or a bucket number.
         let mut bookmark = vec![0_u8; self.key_size.max(8)];
         let (bookmark, mut resume) = (address_mut(&mut bookmark[..]), 0);
         loop {
-            // SAFETY: the buffers hold `BATCH` entries, and `batch` was the field set.
+            // SAFETY: the buffers hold that many entries, and `attr.batch` was the field set.
             let (result, count) = unsafe {
                 let (result, attr) = bpf(bpf_cmd::BPF_MAP_LOOKUP_BATCH, |attr| {
                     attr.batch.map_fd = number(self.fd());
@@ -119,7 +137,8 @@ impl RawMap {
                     attr.batch.out_batch = bookmark;
                     attr.batch.keys = address_mut(&mut keys[..]);
                     attr.batch.values = address_mut(&mut values[..]);
-                    attr.batch.count = BATCH as u32;
+                    attr.batch.count = batch as u32;
+                    attr.batch.elem_flags = access as u64;
                 });
                 (result, attr.batch.count as usize)
             };

@@ -7,20 +7,6 @@ use aya_obj::generated::bpf_cmd;
 
 use super::{address, address_mut, bpf, number};
 
-/// Runs a tc program on `frame`, `repeat` times, and returns its last verdict.
-pub fn run(program: BorrowedFd, frame: &[u8], repeat: u32) -> io::Result<u32> {
-    // SAFETY: the frame has the size given, and `test` was the field set.
-    unsafe {
-        let (result, attr) = bpf(bpf_cmd::BPF_PROG_TEST_RUN, |attr| {
-            attr.test.prog_fd = number(program);
-            attr.test.data_in = address(frame);
-            attr.test.data_size_in = frame.len() as u32;
-            attr.test.repeat = repeat;
-        });
-        result.map(|_| attr.test.retval)
-    }
-}
-
 /// Where a trial run takes place.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Trial {

@@ -24,9 +24,9 @@ use std::io;
 use std::net::IpAddr;
 
 use ipnet::IpNet;
-use proxy_common::filter::Mark;
+use proxy_common::prefilter::FilterBit;
 use proxy_common::net::{Ip, UDP};
-use proxy_common::service::{BackendKey, ClusterIp, Load, ServicePortId, Set};
+use proxy_common::service::{BackendKey, ClusterIp, FrontendKey, Load, ServicePortId, Set};
 use smallvec::SmallVec;
 
 pub use cache::{Cache, Store};
@@ -37,7 +37,7 @@ pub use tables::Tables;
 use self::cache::{UnpaddedName, Value};
 use self::claims::Claims;
 use self::rows::PortRows;
-use self::tables::{frontend_mark, member_mark, members_of, service_range_marks, slots_from};
+use self::tables::{frontend_bit, member_bit, members_of, service_range_bits, slots_from};
 use crate::model::ServiceKey;
 use crate::plan::ServicePlan;
 
@@ -79,7 +79,8 @@ pub struct Writer {
     cluster_ip_holders: HashMap<Ip, u32>,
     /// The ClusterIPs of other proxies' Services.
     foreign_ips: BTreeSet<Ip>,
-    udp_has_changed: bool,
+    /// The UDP frontends whose flows may have lost their backend.
+    changed_udp: HashSet<FrontendKey>,
 }
 
 impl Writer {
@@ -96,20 +97,19 @@ impl Writer {
             .filter(|(_, entry)| entry.foreign != 0)
             .map(|(ip, _)| *ip)
             .collect();
-        // The last agent may have stopped between a write and telling the flows.
         Self {
             tables,
             claims,
             holdings: HashMap::new(),
             cluster_ip_holders: HashMap::new(),
             foreign_ips,
-            udp_has_changed: true,
+            changed_udp: HashSet::new(),
         }
     }
 
-    /// Whether a UDP flow may have lost its backend since the last call.
-    pub fn take_udp_change(&mut self) -> bool {
-        std::mem::take(&mut self.udp_has_changed)
+    /// The UDP frontends that have been written or removed since the last call.
+    pub fn take_changed_udp(&mut self) -> HashSet<FrontendKey> {
+        std::mem::take(&mut self.changed_udp)
     }
 
     /// Makes its own records take less memory. It writes nothing.
@@ -179,7 +179,6 @@ impl Writer {
 
     /// Adds what a port's frontends will lead to.
     fn write_backing(&mut self, port: &PortRows) -> io::Result<()> {
-        self.udp_has_changed |= port.is_udp;
         let tables = &mut self.tables;
         tables.names.put(port.id, UnpaddedName::of(port.name))?;
         port.ranges
@@ -190,7 +189,7 @@ impl Writer {
             .try_for_each(|key| tables.loads.put(*key, Load::default()).map(drop))?;
         for (key, member) in &port.members {
             if tables.members.get(key) != Some(member) {
-                member_mark(key, member).map_or(Ok(()), |mark| tables.mark(mark))?;
+                member_bit(key, member).map_or(Ok(()), |bit| tables.set_bit(bit))?;
                 tables.members.put(*key, *member)?;
             }
         }
@@ -220,10 +219,10 @@ impl Writer {
             );
         }
         for key in keys {
-            self.udp_has_changed |= key.protocol == UDP;
+            self.changed_udp.extend((key.protocol == UDP).then_some(key));
             match self.claims.winner(key) {
                 Some(frontend) => {
-                    self.tables.mark(frontend_mark(&key, &frontend))?;
+                    self.tables.set_bit(frontend_bit(&key, &frontend))?;
                     self.tables.services.put(key, frontend)?
                 }
                 None => self.tables.services.remove(&key)?,
@@ -270,7 +269,7 @@ impl Writer {
         if !is_ours && !self.foreign_ips.contains(&ip) {
             return self.tables.cluster_ips.remove(&ip).map(drop);
         }
-        self.tables.mark(Mark::cluster_range(ip))?;
+        self.tables.set_bit(FilterBit::cluster_range(ip))?;
         self.tables
             .cluster_ips
             .put(
@@ -300,7 +299,7 @@ impl Writer {
             .map(|range| rows::range_key(ServicePortId::NONE, range))
             .collect();
         for key in &wanted {
-            service_range_marks(key).try_for_each(|mark| self.tables.mark(mark))?;
+            service_range_bits(key).try_for_each(|bit| self.tables.set_bit(bit))?;
             self.tables.ranges.put(*key, 1)?;
         }
         let unwanted = self
@@ -346,6 +345,6 @@ impl Writer {
         orphaned_ports
             .into_iter()
             .try_for_each(|id| self.write_ports(&[id], &[]))?;
-        self.tables.tidy_marks()
+        self.tables.tidy_prefilter()
     }
 }

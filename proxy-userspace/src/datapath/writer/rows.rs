@@ -17,7 +17,6 @@ use crate::plan::{self, Policy, PortPlan, Protocol};
 pub struct PortRows {
     pub id: ServicePortId,
     pub name: PortName,
-    pub is_udp: bool,
     /// Their slot counts are filled in by [`Self::frontends`].
     frontends: Vec<(FrontendKey, Frontend)>,
     /// Indexed by [`Set`].
@@ -131,7 +130,6 @@ impl PortRows {
                 service.name.as_str(),
                 port.name.as_str()
             )),
-            is_udp,
             frontends: port
                 .frontends
                 .iter()

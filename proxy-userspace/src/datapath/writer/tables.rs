@@ -3,7 +3,7 @@
 use std::io;
 use std::ops::RangeInclusive;
 
-use proxy_common::filter::{MARK_WORDS, Mark};
+use proxy_common::prefilter::{PREFILTER_WORDS, FilterBit};
 use proxy_common::net::{Ip, UDP};
 use proxy_common::service::{
     Backend, BackendKey, ClusterIp, Frontend, FrontendKey, FrontendKind, Load, Member, MemberKey,
@@ -56,7 +56,7 @@ macro_rules! tables {
 
 // What a frontend leads to comes before the frontends, here as in every write.
 tables! {
-    marks: u32 => u64,
+    prefilter: u32 => u64,
     names: ServicePortId => UnpaddedName,
     ranges: RangeKey => u8,
     loads: MemberKey => Load,
@@ -66,33 +66,33 @@ tables! {
     cluster_ips: Ip => ClusterIp,
 }
 
-/// A Service range wider than this many marks has its unallocated addresses
+/// A Service range wider than this many bits has its unallocated addresses
 /// dropped only in the part that they cover.
-const MOST_MARKS_PER_RANGE: u128 = 4096;
+const MOST_BITS_PER_RANGE: u128 = 4096;
 
-pub fn frontend_mark(key: &FrontendKey, frontend: &Frontend) -> Mark {
+pub fn frontend_bit(key: &FrontendKey, frontend: &Frontend) -> FilterBit {
     match frontend.kind() {
-        FrontendKind::ClusterIp => Mark::cluster_range(key.address),
-        FrontendKind::NodePort => Mark::node_port(key.port),
+        FrontendKind::ClusterIp => FilterBit::cluster_range(key.address),
+        FrontendKind::NodePort => FilterBit::node_port(key.port),
         FrontendKind::LoadBalancer | FrontendKind::ExternalIp => {
-            Mark::external((key.address, key.port))
+            FilterBit::external((key.address, key.port))
         }
     }
 }
 
-pub fn member_mark(key: &MemberKey, member: &Member) -> Option<Mark> {
-    (member.protocol == UDP).then(|| Mark::udp_backend((key.address, key.port)))
+pub fn member_bit(key: &MemberKey, member: &Member) -> Option<FilterBit> {
+    (member.protocol == UDP).then(|| FilterBit::udp_backend((key.address, key.port)))
 }
 
-pub fn service_range_marks(range: &RangeKey) -> impl Iterator<Item = Mark> + use<> {
+pub fn service_range_bits(range: &RangeKey) -> impl Iterator<Item = FilterBit> + use<> {
     let host_bits = (64 + 128_u32).saturating_sub(range.prefix_len);
-    let marks = 1_u128
+    let bits = 1_u128
         .checked_shl(host_bits.saturating_sub(16))
         .unwrap_or(u128::MAX)
-        .min(MOST_MARKS_PER_RANGE);
+        .min(MOST_BITS_PER_RANGE);
     let first = u128::from_be_bytes(range.network);
-    (0..marks).map(move |step| {
-        Mark::cluster_range(Ip {
+    (0..bits).map(move |step| {
+        FilterBit::cluster_range(Ip {
             octets: (first | step << 16).to_be_bytes(),
         })
     })
@@ -132,43 +132,43 @@ impl Tables {
         found
     }
 
-    /// Sets a mark. Only [`Self::tidy_marks`] clears one: a stale mark is harmless.
-    pub fn mark(&mut self, mark: Mark) -> io::Result<()> {
-        let word = self.marks.get(&mark.word()).copied().unwrap_or(0);
-        self.marks.put(mark.word(), word | mark.mask()).map(drop)
+    /// Sets a bit. Only [`Self::tidy_prefilter`] clears one: a stale bit is harmless.
+    pub fn set_bit(&mut self, bit: FilterBit) -> io::Result<()> {
+        let word = self.prefilter.get(&bit.word()).copied().unwrap_or(0);
+        self.prefilter.put(bit.word(), word | bit.mask()).map(drop)
     }
 
-    /// Leaves exactly the marks that the other tables call for.
-    pub fn tidy_marks(&mut self) -> io::Result<()> {
+    /// Leaves exactly the bits that the other tables call for.
+    pub fn tidy_prefilter(&mut self) -> io::Result<()> {
         let frontends = self
             .services
             .iter()
-            .map(|(key, frontend)| frontend_mark(key, frontend));
+            .map(|(key, frontend)| frontend_bit(key, frontend));
         let cluster_ips = self
             .cluster_ips
             .iter()
-            .map(|(ip, _)| Mark::cluster_range(*ip));
+            .map(|(ip, _)| FilterBit::cluster_range(*ip));
         let members = self
             .members
             .iter()
-            .filter_map(|(key, member)| member_mark(key, member));
+            .filter_map(|(key, member)| member_bit(key, member));
         let ranges = self.ranges_of(ServicePortId::NONE);
-        let mut words = vec![0; MARK_WORDS];
-        for mark in frontends
+        let mut words = vec![0; PREFILTER_WORDS];
+        for bit in frontends
             .chain(cluster_ips)
             .chain(members)
-            .chain(ranges.iter().flat_map(service_range_marks))
+            .chain(ranges.iter().flat_map(service_range_bits))
         {
-            words[mark.word() as usize] |= mark.mask();
+            words[bit.word() as usize] |= bit.mask();
         }
         let differing: Vec<_> = self
-            .marks
+            .prefilter
             .iter()
             .filter(|(index, word)| words[**index as usize] != **word)
             .map(|(index, _)| *index)
             .collect();
         differing
             .into_iter()
-            .try_for_each(|index| self.marks.put(index, words[index as usize]).map(drop))
+            .try_for_each(|index| self.prefilter.put(index, words[index as usize]).map(drop))
     }
 }

@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex};
 use bytemuck::{Pod, bytes_of, pod_read_unaligned};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
-use proxy_common::filter::MARK_WORDS;
+use proxy_common::prefilter::PREFILTER_WORDS;
 use proxy_common::service::{Backend, Frontend, FrontendKey, HASH_BUCKETS, MemberKey};
 
 use super::*;
@@ -51,9 +51,9 @@ impl Kernel {
     fn view(&self) -> (BTreeSet<FrontendKey>, Reach) {
         let (mut frontends, mut reach) = (BTreeSet::new(), Reach::new());
         for (key, frontend) in self.entries::<FrontendKey, Frontend>("services") {
-            let (mark, id) = (frontend_mark(&key, &frontend), frontend.service_port);
+            let (bit, id) = (frontend_bit(&key, &frontend), frontend.service_port);
             assert_ne!(
-                self.get("marks", &mark.word()).unwrap_or(0_u64) & mark.mask(),
+                self.get("prefilter", &bit.word()).unwrap_or(0_u64) & bit.mask(),
                 0,
                 "{key:?} would be screened out"
             );
@@ -74,7 +74,7 @@ impl Kernel {
     /// The contents, less what may differ between equal states: the order of slots.
     fn canonical(&self) -> impl PartialEq + std::fmt::Debug + use<> {
         let mut maps = self.maps.clone();
-        maps.entry("marks")
+        maps.entry("prefilter")
             .or_default()
             .retain(|_, word| *word != [0; 8]);
         maps.retain(|name, rows| *name != "backends" && !rows.is_empty());
@@ -140,7 +140,7 @@ impl<K: Pod, V: Pod> Store<K, V> for Fake {
             .capacities
             .get(self.1)
             .copied()
-            .unwrap_or(MARK_WORDS * 100)
+            .unwrap_or(PREFILTER_WORDS * 100)
     }
 }
 
@@ -155,7 +155,7 @@ impl Shared {
 
     fn writer(&self) -> Writer {
         Writer::new(Tables {
-            marks: self.cache("marks"),
+            prefilter: self.cache("prefilter"),
             names: self.cache("names"),
             ranges: self.cache("ranges"),
             loads: self.cache("loads").of_counters(),
@@ -317,13 +317,13 @@ proptest! {
             }
         }
         backlog.into_iter().for_each(|service| apply(&mut writer, service, cluster.get(&service)).unwrap());
-        writer.tables.tidy_marks().unwrap();
+        writer.tables.tidy_prefilter().unwrap();
 
         let fresh = Shared::default();
         fresh.start(&cluster);
         prop_assert_eq!(kernel.lock().canonical(), fresh.lock().canonical());
         cluster.keys().for_each(|service| apply(&mut writer, *service, None).unwrap());
-        writer.tables.tidy_marks().unwrap();
+        writer.tables.tidy_prefilter().unwrap();
         prop_assert_eq!(kernel.lock().canonical(), Kernel::default().canonical());
     }
 

@@ -1,0 +1,20 @@
+//! A new connection on its way to a backend.
+
+use proxy_common::report::Decision;
+use proxy_common::service::{Frontend, Set};
+
+#[repr(C)]
+#[derive(Default)]
+pub struct Choice {
+    pub decision: Decision,
+    pub frontend: Frontend,
+    /// The slot of `decision.backend` in its set, if a scheduler chose it.
+    pub(super) slot: u32,
+}
+
+impl Choice {
+    #[inline(always)]
+    pub(super) fn set(&self) -> Set {
+        Set::from_code(self.decision.set)
+    }
+}

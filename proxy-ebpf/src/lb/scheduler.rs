@@ -1,0 +1,145 @@
+//! Picking one of a set's backends.
+
+use aya_ebpf::btf_maps::Array;
+use aya_ebpf::macros::btf_map;
+use proxy_common::net::{Ip, mix};
+use proxy_common::service::{
+    Backend, BackendKey, COMPARED_BACKENDS, MemberKey, Scheduler, ServicePortId, hash_bucket,
+    hash_score,
+};
+
+use super::choice::Choice;
+use crate::maps::{BACKENDS, LOADS};
+use crate::sys;
+use crate::sys::map::{Entries, Slots};
+use crate::sys::shared::{Shared, read_barrier};
+
+const RETURNED_PICKS: u32 = 64;
+
+/// See [`put_back`]. Each word is a hash of the set in its high half, and a slot.
+#[btf_map(name = "returned_picks")]
+static RETURNED: Array<u64, { RETURNED_PICKS as usize }> = Array::new();
+
+/// The place for a returned pick from `choice`'s set, and the set's hash, which is never zero.
+#[inline(always)]
+fn returned_pick(choice: &Choice) -> Option<(Shared<u64>, u64)> {
+    let hash = mix(choice.frontend.service_port.id ^ u64::from(choice.decision.set)) >> 32;
+    Some((RETURNED.slot(hash as u32 % RETURNED_PICKS)?, hash | 1 << 31))
+}
+
+/// Has the set's next connection get this backend, as a path leaves the connection to the
+/// next path. Picking afresh would give the backends that cause this too small a share.
+#[inline(always)]
+pub fn put_back(choice: &Choice) {
+    let would_repeat =
+        choice.frontend.affinity_seconds != 0 || choice.frontend.scheduler() == Scheduler::Maglev;
+    if !would_repeat && let Some((word, set)) = returned_pick(choice) {
+        word.store(set << 32 | u64::from(choice.slot));
+    }
+}
+
+#[inline(always)]
+fn take_returned(choice: &Choice) -> Option<u32> {
+    let (word, set) = returned_pick(choice)?;
+    let pick = word.load();
+    (pick >> 32 == set && word.exchange(pick, 0)).then_some(pick as u32)
+}
+
+#[inline(always)]
+fn backend_in(choice: &Choice, slot: u32) -> Option<Backend> {
+    let service_port = choice.frontend.service_port;
+    let stored = BACKENDS.entry(BackendKey::new(service_port, choice.set(), slot))?;
+    let backend = stored.read();
+    read_barrier();
+    (stored.read().tag == Backend::tag_of(service_port)).then_some(backend)
+}
+
+#[inline(always)]
+fn counter(key: MemberKey) -> Option<Shared<u32>> {
+    Some(LOADS.entry(key)?.field(|load| &load.connections))
+}
+
+subprogram!(
+    /// Sets `decision.backend`. Fails if the agent has just made the set smaller.
+    pub fn schedule(choice: &mut Choice) -> bool {
+        let slots = choice.frontend.slots(choice.set());
+        let position = match (take_returned(choice), choice.frontend.scheduler()) {
+            (Some(slot), _) => slot,
+            (_, Scheduler::Random) => sys::random(),
+            (_, Scheduler::RoundRobin) => counter(MemberKey::turns(choice.frontend.service_port))
+                .map_or_else(sys::random, |turns| turns.add(1)),
+            (_, Scheduler::Maglev) if slots > COMPARED_BACKENDS => {
+                hash_bucket(choice.decision.tuple.source)
+            }
+            (_, Scheduler::Maglev | Scheduler::LeastConnection) => {
+                return compare_backends(choice, slots);
+            }
+        };
+        let Some(slot) = position.checked_rem(slots) else {
+            return false;
+        };
+        let Some(backend) = backend_in(choice, slot) else {
+            return false;
+        };
+        (choice.slot, choice.decision.backend) = (slot, backend);
+        true
+    }
+);
+
+/// Takes the best of a run of slots. It starts anywhere, to spread ties.
+#[inline(always)]
+fn compare_backends(choice: &mut Choice, slots: u32) -> bool {
+    let Some(first) = sys::random().checked_rem(slots) else {
+        return false;
+    };
+    let mut best_score = 0;
+    for step in 0..COMPARED_BACKENDS {
+        if step >= slots {
+            break;
+        }
+        consider_backend(choice, (first + step) % slots, &mut best_score);
+    }
+    best_score != 0
+}
+
+subprogram!(
+    fn consider_backend(choice: &mut Choice, slot: u32, best_score: &mut u64) -> () {
+        let Some(backend) = backend_in(choice, slot) else {
+            return;
+        };
+        let score = if choice.frontend.scheduler() == Scheduler::Maglev {
+            let bucket = hash_bucket(choice.decision.tuple.source);
+            hash_score(bucket, backend.endpoint()).max(1)
+        } else {
+            let key = MemberKey::new(choice.frontend.service_port, backend.endpoint());
+            u64::MAX - u64::from(counter(key).map_or(0, Shared::<u32>::load))
+        };
+        if score > *best_score {
+            (*best_score, choice.slot, choice.decision.backend) = (score, slot, backend);
+        }
+    }
+);
+
+subprogram!(
+    /// Counts a new connection against its backend, if its scheduler is least-connection.
+    pub fn count_connection(choice: &Choice) -> () {
+        let key = MemberKey::new(
+            choice.frontend.service_port,
+            choice.decision.backend.endpoint(),
+        );
+        if choice.frontend.scheduler() == Scheduler::LeastConnection
+            && let Some(connections) = counter(key)
+        {
+            connections.add(1);
+        }
+    }
+);
+
+/// Undoes [`count_connection`]. The agent's next recount mends a race that is lost here.
+#[inline(always)]
+pub fn uncount_connection(service_port: ServicePortId, backend: (Ip, u16)) {
+    if let Some(connections) = counter(MemberKey::new(service_port, backend)) {
+        let count = connections.load();
+        connections.exchange(count, count.saturating_sub(1));
+    }
+}

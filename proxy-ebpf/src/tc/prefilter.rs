@@ -1,0 +1,99 @@
+//! Passing the packets that belong to no Service, using array lookups only. All of the
+//! pods' packets pay for this code, so it calls no helper.
+
+use proxy_common::net::{ICMP, ICMPV6, Ip, TCP, Tuple, UDP};
+use proxy_common::prefilter::FilterBit;
+
+use super::frame::{Direction, IP_START, IPV4, IPV6};
+use super::{fragments, icmp};
+use crate::flow::table;
+use crate::maps::prefilter_has;
+use crate::packet::{self, IPV6_LEN, Packet, Shape};
+use crate::sys::{self, skb::Skb};
+
+/// Fills a default `packet`, unless it is no concern of the tc path.
+#[inline(always)]
+pub fn read(skb: Skb, direction: Direction, packet: &mut Packet) -> Option<()> {
+    // A VLAN's frame is for that VLAN's device.
+    if skb.is_in_vlan() {
+        return None;
+    }
+    let is_v4 = skb.ether_type() == IPV4;
+    packet::parse_packet(skb, packet, IP_START)?;
+    (packet.ip.is_v4() == is_v4).then_some(())?;
+    packet.now = sys::now();
+    if packet.ip.fragment_offset != 0 || packet.ip.more_fragments != 0 {
+        fragments::follow_fragment(packet, direction);
+    } else if matches!(packet.tuple().protocol, ICMP | ICMPV6) {
+        icmp::read_error(skb, packet)?;
+    }
+    (packet.shape != Shape::Other && matches!(packet.tuple().protocol, TCP | UDP)).then_some(())
+}
+
+/// Whether the packet needs no closer look. One that is unusual in any way gets one.
+#[inline(always)]
+pub fn passes(skb: Skb, direction: Direction) -> bool {
+    let passes = match skb.ether_type() {
+        IPV4 => passes_v4(skb, direction),
+        IPV6 => passes_v6(skb, direction),
+        _ => return true,
+    };
+    passes == Some(true)
+}
+
+#[inline(always)]
+fn passes_v4(skb: Skb, direction: Direction) -> Option<bool> {
+    const NO_OPTIONS: u8 = 0x45;
+    const FRAGMENT_BITS: u32 = u32::from_ne_bytes([0, 0, 0x3f, 0xff]);
+    let [first, fragment, third, source, destination, ports] = skb.peek(IP_START)?;
+    if first.to_ne_bytes()[0] != NO_OPTIONS || fragment & FRAGMENT_BITS != 0 {
+        return None;
+    }
+    let addresses = (Ip::from_v4(source), Ip::from_v4(destination));
+    passes_tuple(skb, third.to_ne_bytes()[1], addresses, ports, direction)
+}
+
+#[inline(always)]
+fn passes_v6(skb: Skb, direction: Direction) -> Option<bool> {
+    let [_, second, a, b, c, d, e, f, g, h] = skb.peek(IP_START)?;
+    let [ports] = skb.peek(IP_START + IPV6_LEN)?;
+    let protocol = second.to_ne_bytes()[2];
+    if packet::is_extension(protocol) {
+        return None;
+    }
+    let addresses = (Ip::from_words([a, b, c, d]), Ip::from_words([e, f, g, h]));
+    passes_tuple(skb, protocol, addresses, ports, direction)
+}
+
+#[inline(always)]
+fn passes_tuple(
+    skb: Skb,
+    protocol: u8,
+    (source, destination): (Ip, Ip),
+    ports: u32,
+    direction: Direction,
+) -> Option<bool> {
+    if !matches!(protocol, TCP | UDP) {
+        return Some(!matches!(protocol, ICMP | ICMPV6));
+    }
+    let (source_port, destination_port) = packet::ports_of(ports);
+    let tuple = Tuple::new(
+        protocol,
+        (source, source_port),
+        (destination, destination_port),
+    );
+    let is_udp = protocol == UDP;
+    let matters = match direction {
+        Direction::FromPod => {
+            prefilter_has(FilterBit::cluster_range(destination))
+                || table::may_have(&tuple)
+                || (is_udp && prefilter_has(FilterBit::udp_backend(tuple.to())))
+                || (!skb.is_for_device() && table::may_have(&tuple.reversed()))
+        }
+        Direction::ToPod => {
+            table::may_have(&tuple.reversed())
+                || (is_udp && prefilter_has(FilterBit::cluster_range(source)))
+        }
+    };
+    Some(!matters)
+}

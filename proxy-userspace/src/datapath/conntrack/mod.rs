@@ -1,0 +1,13 @@
+//! The kernel's connection table, which holds the conntrack path's flows.
+
+mod frontends;
+mod loads;
+mod markers;
+mod netlink;
+mod stale;
+mod worker;
+
+pub use self::frontends::Frontends;
+pub use self::markers::Markers;
+pub use self::netlink::{Conntrack, Entry, Translation};
+pub use self::worker::{Chore, Chores};

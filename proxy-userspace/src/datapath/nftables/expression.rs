@@ -1,0 +1,244 @@
+//! The steps that nftables rules are made of. Each attribute's number is its place in that
+//! expression's list in `linux/netfilter/nf_tables.h`.
+
+use std::os::fd::{AsRawFd, BorrowedFd};
+
+use crate::model::Family;
+use crate::network::netlink::{big_endian, nested, plain, string};
+
+/// One or more encoded elements of a rule.
+pub type Expression = Vec<u8>;
+
+/// A register of 16 bytes.
+#[derive(Clone, Copy)]
+pub struct Register(u32);
+
+pub const FIRST: Register = Register(1);
+pub const SECOND: Register = Register(2);
+pub const THIRD: Register = Register(3);
+
+/// Some bytes of the packet.
+#[derive(Clone, Copy)]
+pub struct Field {
+    header: i32,
+    offset: u32,
+    len: u32,
+}
+
+impl Field {
+    pub const SOURCE_PORT: Self = Self::transport(0, 2);
+    pub const DESTINATION_PORT: Self = Self::transport(2, 2);
+    pub const TCP_FLAGS: Self = Self::transport(13, 1);
+
+    const fn transport(offset: u32, len: u32) -> Self {
+        let header = libc::NFT_PAYLOAD_TRANSPORT_HEADER;
+        Self { header, offset, len }
+    }
+
+    pub const fn source(family: Family) -> Self {
+        let (offset, len) = match family {
+            Family::V4 => (12, 4),
+            Family::V6 => (8, 16),
+        };
+        let header = libc::NFT_PAYLOAD_NETWORK_HEADER;
+        Self { header, offset, len }
+    }
+
+    pub const fn destination(family: Family) -> Self {
+        let source = Self::source(family);
+        Self {
+            offset: source.offset + source.len,
+            ..source
+        }
+    }
+
+    pub const fn byte(self, index: u32) -> Self {
+        Self {
+            offset: self.offset + index,
+            len: 1,
+            ..self
+        }
+    }
+
+    pub fn bytes(self) -> impl Iterator<Item = Self> {
+        (0..self.len).map(move |index| self.byte(index))
+    }
+
+    fn attributes(self) -> [Vec<u8>; 3] {
+        [
+            big_endian(2, self.header.cast_unsigned()),
+            big_endian(3, self.offset),
+            big_endian(4, self.len),
+        ]
+    }
+}
+
+pub fn expression(name: &str, attributes: &[Vec<u8>]) -> Expression {
+    nested(1, &[string(1, name), nested(2, attributes)])
+}
+
+fn data(kind: u16, bytes: &[u8]) -> Vec<u8> {
+    nested(kind, &[plain(1, bytes)])
+}
+
+pub fn load(field: Field, to: Register) -> Expression {
+    let attributes = [field.attributes().concat(), big_endian(1, to.0)];
+    expression("payload", &attributes)
+}
+
+/// Leaves the checksums as they are, so the rules must put the old bytes back.
+pub fn store(field: Field, from: Register) -> Expression {
+    let attributes = [field.attributes().concat(), big_endian(5, from.0)];
+    expression("payload", &attributes)
+}
+
+pub fn constant(bytes: &[u8], to: Register) -> Expression {
+    expression("immediate", &[big_endian(1, to.0), data(2, bytes)])
+}
+
+/// `key` is an `NFT_META_` number. This and the next few use [`FIRST`].
+pub fn meta(key: i32) -> Expression {
+    let attributes = [big_endian(1, FIRST.0), big_endian(2, key.cast_unsigned())];
+    expression("meta", &attributes)
+}
+
+pub fn set_mark() -> Expression {
+    let key = libc::NFT_META_MARK.cast_unsigned();
+    expression("meta", &[big_endian(2, key), big_endian(3, FIRST.0)])
+}
+
+/// The register becomes `(register & mask) ^ flip`.
+pub fn bitwise(mask: &[u8], flip: &[u8]) -> Expression {
+    let attributes = [
+        big_endian(1, FIRST.0),
+        big_endian(2, FIRST.0),
+        big_endian(3, mask.len() as u32),
+        data(4, mask),
+        data(5, flip),
+    ];
+    expression("bitwise", &attributes)
+}
+
+fn compare(operator: i32, bytes: &[u8]) -> Expression {
+    let operator = big_endian(2, operator.cast_unsigned());
+    expression("cmp", &[big_endian(1, FIRST.0), operator, data(3, bytes)])
+}
+
+pub fn equals(bytes: &[u8]) -> Expression {
+    compare(libc::NFT_CMP_EQ, bytes)
+}
+
+pub fn differs_from(bytes: &[u8]) -> Expression {
+    compare(libc::NFT_CMP_NEQ, bytes)
+}
+
+/// Some bit of `mask` is set.
+pub fn has_any(mask: &[u8]) -> Expression {
+    let zeros = vec![0; mask.len()];
+    [bitwise(mask, &zeros), differs_from(&zeros)].concat()
+}
+
+/// `key` is an `NFT_CT_` number that has no direction.
+pub fn conntrack(key: i32) -> Expression {
+    let attributes = [big_endian(1, FIRST.0), big_endian(2, key.cast_unsigned())];
+    expression("ct", &attributes)
+}
+
+/// `key` is an `NFT_CT_` number, read from the flow's original direction.
+pub fn original(key: i32, to: Register) -> Expression {
+    let key = big_endian(2, key.cast_unsigned());
+    expression("ct", &[big_endian(1, to.0), key, plain(3, &[0])])
+}
+
+/// The routing table says that the destination is this node.
+pub fn destination_is_local() -> Expression {
+    const ADDRESS_TYPE: u32 = 3;
+    const OF_DESTINATION: u32 = 2;
+    let lookup = [
+        big_endian(1, FIRST.0),
+        big_endian(2, ADDRESS_TYPE),
+        big_endian(3, OF_DESTINATION),
+    ];
+    let local = u32::from(libc::RTN_LOCAL).to_ne_bytes();
+    [expression("fib", &lookup), equals(&local)].concat()
+}
+
+/// The rule goes on only if the BPF program says yes. This is iptables' `bpf` match.
+pub fn ask(program: BorrowedFd) -> Expression {
+    /// The size of `xt_bpf_info_v1`, which begins with a mode, a length and a descriptor.
+    const INFO_LEN: usize = 528;
+    const MODE_DESCRIPTOR: u16 = 2;
+    let mut info = vec![0; INFO_LEN];
+    info[..2].copy_from_slice(&MODE_DESCRIPTOR.to_ne_bytes());
+    info[4..8].copy_from_slice(&program.as_raw_fd().to_ne_bytes());
+    expression("match", &[string(1, "bpf"), big_endian(2, 1), plain(3, &info)])
+}
+
+/// `code` is [`libc::NF_DROP`], [`libc::NF_ACCEPT`], or an `NFT_` verdict.
+pub fn verdict(code: i32, chain: Option<&str>) -> Expression {
+    let mut verdict = vec![big_endian(1, code.cast_unsigned())];
+    verdict.extend(chain.map(|chain| string(2, chain)));
+    let value = nested(2, &[nested(2, &verdict)]);
+    expression("immediate", &[big_endian(1, 0), value])
+}
+
+pub fn jump(chain: &str) -> Expression {
+    verdict(libc::NFT_JUMP, Some(chain))
+}
+
+pub fn goto(chain: &str) -> Expression {
+    verdict(libc::NFT_GOTO, Some(chain))
+}
+
+pub fn discard() -> Expression {
+    verdict(libc::NF_DROP, None)
+}
+
+/// DNAT to the address in [`FIRST`] and the port in [`SECOND`].
+pub fn dnat(family: Family) -> Expression {
+    let family = match family {
+        Family::V4 => libc::NFPROTO_IPV4,
+        Family::V6 => libc::NFPROTO_IPV6,
+    };
+    let attributes = [
+        big_endian(1, libc::NFT_NAT_DNAT.cast_unsigned()),
+        big_endian(2, family.cast_unsigned()),
+        big_endian(3, FIRST.0),
+        big_endian(5, SECOND.0),
+    ];
+    expression("nat", &attributes)
+}
+
+/// Masquerades to a random port, from `ports` if given.
+pub fn masquerade(ports: Option<(u16, u16)>) -> Expression {
+    const PORTS_GIVEN: u32 = 1 << 1;
+    const FULLY_RANDOM: u32 = 1 << 4;
+    let Some((first, last)) = ports else {
+        return expression("masq", &[big_endian(1, FULLY_RANDOM)]);
+    };
+    let attributes = [
+        big_endian(1, FULLY_RANDOM | PORTS_GIVEN),
+        big_endian(2, FIRST.0),
+        big_endian(3, SECOND.0),
+    ];
+    [
+        constant(&first.to_be_bytes(), FIRST),
+        constant(&last.to_be_bytes(), SECOND),
+        expression("masq", &attributes),
+    ]
+    .concat()
+}
+
+pub fn reject_with_reset() -> Expression {
+    let kind = libc::NFT_REJECT_TCP_RST.cast_unsigned();
+    expression("reject", &[big_endian(1, kind)])
+}
+
+pub fn reject_as_port_unreachable(family: Family) -> Expression {
+    let code = match family {
+        Family::V4 => 3,
+        Family::V6 => 4,
+    };
+    let kind = libc::NFT_REJECT_ICMP_UNREACH.cast_unsigned();
+    expression("reject", &[big_endian(1, kind), plain(2, &[code])])
+}

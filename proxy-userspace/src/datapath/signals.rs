@@ -1,0 +1,38 @@
+//! The few words by which the agent steers the programs from moment to moment.
+
+use std::io;
+
+use proxy_common::node::{LONGEST_LEASE, Signal, SignalValue, lease_holds};
+
+use super::Map;
+
+#[derive(Clone, Debug)]
+pub struct Signals(pub(super) Map<u32, SignalValue>);
+
+impl Signals {
+    fn get(&self, signal: Signal) -> io::Result<u32> {
+        Ok(self.0.get(&(signal as u32))?.unwrap_or_default().value)
+    }
+
+    fn set(&self, signal: Signal, value: u32) -> io::Result<()> {
+        self.0.put(&(signal as u32), &SignalValue { value })
+    }
+
+    /// Starts or renews a lease, which ends by itself if this process dies.
+    pub fn lease(&self, signal: Signal) -> io::Result<()> {
+        self.set(signal, super::now().plus(LONGEST_LEASE).millis | 1)
+    }
+
+    pub fn end_lease(&self, signal: Signal) -> io::Result<()> {
+        self.set(signal, 0)
+    }
+
+    pub fn is_leased(&self, signal: Signal) -> io::Result<bool> {
+        Ok(lease_holds(self.get(signal)?, super::now()))
+    }
+
+    /// Makes each UDP flow of the tc path check its backend on its next packet.
+    pub fn advance_epoch(&self) -> io::Result<()> {
+        self.set(Signal::Epoch, self.get(Signal::Epoch)?.wrapping_add(1))
+    }
+}
