@@ -5,19 +5,23 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
+use aya::programs::{ProgramInfo, loaded_programs};
 
-use super::load::Traffic;
-use super::testbed::{RECOVERY, Testbed, check_sides, service_entries};
+use super::testbed::{RECOVERY, Testbed, our_tables, service_entries};
 use super::{Finding, Setup};
-use crate::{Node, Process, within};
+use crate::{Node, Process, Proxy, within};
 
 const KILLS: u32 = 50;
+const FLOWS_PER_BUCKET: u32 = 8;
 
 pub fn restarts(setup: &Setup) -> Result<Vec<Finding>> {
     let testbed = Testbed::with_peers(setup)?;
     testbed.launch(&[], &[])?;
     let mut web = testbed.web()?;
-    let state = |node: &Node| anyhow::Ok((hook_counts(node)?, service_entries(node)?));
+    let state = |node: &Node| {
+        let rules = our_tables(node)?.lines().count();
+        anyhow::Ok((hook_counts(node)?, service_entries(node)?, rules))
+    };
     let before =
         testbed.each(|side, node| side.proxy.is_ours().then(|| state(node)).transpose())?;
 
@@ -63,7 +67,10 @@ fn kill_repeatedly(testbed: &Testbed) -> Result<()> {
 
 fn hook_counts(node: &Node) -> Result<BTreeMap<String, usize>> {
     let hooks = node.attachments()?;
-    ensure!(!hooks.is_empty(), "nothing is attached");
+    ensure!(
+        hooks.is_empty() == (node.launch().proxy == Proxy::Conntrack),
+        "the hooks don't match the flags: {hooks:?}"
+    );
     Ok(hooks
         .into_iter()
         .map(|(hook, ids)| (hook, ids.len()))
@@ -86,18 +93,10 @@ pub fn upgrades(setup: &Setup) -> Result<Vec<Finding>> {
             2000,
         )
     })?;
-    let moved = testbed.under_load("a larger flow table", &targets, || {
-        resize(
-            &["--max-flows=32768", "--max-backends=2000"],
-            "flows",
-            32768,
-        )
-    })?;
-    findings.extend(check_sides(moved, |finding, outcome| {
-        // What begins while the flows are moved has to send its first packet again.
-        finding.forbid(|failure| matches!(failure.traffic, Traffic::OpenTcp | Traffic::OpenUdp));
-        finding.require(outcome);
-    }));
+    findings.extend(testbed.unnoticed("a larger flow table", &targets, || {
+        let flags = ["--max-flows=32768", "--max-backends=2000"];
+        resize(&flags, "flow_table", 32768 / FLOWS_PER_BUCKET)
+    })?);
     findings.extend(testbed.unnoticed("a second agent", &targets, || {
         testbed.each(|_, node| Ok(start_second_agent(&testbed, node)))
     })?);
@@ -109,6 +108,7 @@ pub fn upgrades(setup: &Setup) -> Result<Vec<Finding>> {
 
 fn upgrade(node: &Node, flags: &[&str]) -> Result<()> {
     let before = node.attachments()?;
+    let old: Vec<_> = node.programs()?.values().map(ProgramInfo::id).collect();
     node.stop_proxy()?;
     node.start_proxy(node.launch().proxy.with_flags(flags))?;
     node.wait_until_ready()?;
@@ -116,10 +116,18 @@ fn upgrade(node: &Node, flags: &[&str]) -> Result<()> {
     let after = node.attachments()?;
     let is_replaced = |(hook, ids): (_, &Vec<_>)| ids.len() == 1 && before.get(hook) != Some(ids);
     ensure!(
-        !after.is_empty() && after.keys().eq(before.keys()) && after.iter().all(is_replaced),
+        after.keys().eq(before.keys()) && after.iter().all(is_replaced),
         "each hook should have one new program: {before:?} became {after:?}"
     );
-    Ok(())
+    // A rule that still called an old program would keep it loaded.
+    ensure!(!old.is_empty(), "no program was loaded");
+    within(RECOVERY, || {
+        let left = loaded_programs()
+            .flatten()
+            .find(|info| old.contains(&info.id()));
+        ensure!(left.is_none(), "an old program is still loaded: {left:?}");
+        Ok(())
+    })
 }
 
 fn check_size(node: &Node, map: &str, size: u32) -> Result<()> {
@@ -144,8 +152,8 @@ fn start_second_agent(testbed: &Testbed, node: &Node) -> Result<()> {
 }
 
 fn fail_to_upgrade(node: &Node) -> Result<()> {
-    let before = node.attachments()?;
     node.stop_proxy()?;
+    let before = (node.attachments()?, our_tables(node)?);
     let update = format!(
         "map update pinned {} key 0 0 0 0 value 99 99 99 99",
         node.pin("layout")
@@ -155,8 +163,8 @@ fn fail_to_upgrade(node: &Node) -> Result<()> {
     let agent = node.proxy().take().context("no agent was started")?;
     gives_up(agent, "layout")?;
     ensure!(
-        node.attachments()? == before,
-        "the failed upgrade changed the hooks"
+        (node.attachments()?, our_tables(node)?) == before,
+        "the failed upgrade changed the hooks or the rules"
     );
     Ok(())
 }

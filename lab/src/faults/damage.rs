@@ -4,62 +4,74 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use serde_json::Value;
 
-use super::testbed::{RECOVERY, Testbed, check_sides};
+use super::testbed::{RECOVERY, Testbed, check_sides, our_tables};
 use super::{Finding, Setup};
-use crate::{Node, program, within};
+use crate::{Node, Proxy, in_parallel, program, within};
 
 const REPAIRS: &str = "ebpf_proxy_repairs_total";
+/// Rules are removed, added, and put in a chain of someone else's making.
+const EDITS: &str = "flush chain ip ebpf-proxy prerouting
+    insert rule ip6 ebpf-proxy prerouting accept
+    add chain ip ebpf-proxy foreign { type filter hook forward priority 0; }
+    add rule ip ebpf-proxy foreign tcp dport 9 drop";
 
-type Damage = fn(&Testbed, &Node) -> Result<()>;
+/// Says whether it left something for the running agent to find and count.
+type Damage = fn(&Testbed, &Node) -> Result<bool>;
 
 pub fn tampering(setup: &Setup) -> Result<Vec<Finding>> {
     let testbed = Testbed::ours_alone(setup)?;
     testbed.launch(&[], &[])?;
     let web = testbed.web()?;
-    let cases: [(&str, Damage); 4] = [
+    let cases: [(&str, Damage); 7] = [
         ("the services map emptied", |testbed, node| {
-            edit_entries(testbed, node, "services", delete)
+            edit_entries(testbed, node, "services", delete).map(|()| true)
         }),
         ("every backend overwritten", |testbed, node| {
-            edit_entries(testbed, node, "backends", zero)
+            edit_entries(testbed, node, "backends", zero).map(|()| true)
         }),
         ("every link detached", |testbed, node| {
-            detach_links(testbed, node)
+            if node.launch().proxy == Proxy::Conntrack {
+                return Ok(false);
+            }
+            detach_links(testbed, node).map(|()| true)
         }),
         ("the services pin removed", |_, node| {
-            Ok(fs::remove_file(node.pin("services"))?)
+            fs::remove_file(node.pin("services"))?;
+            Ok(true)
+        }),
+        ("the nftables tables deleted", |_, node| {
+            edit_tables(
+                node,
+                "delete table ip ebpf-proxy\ndelete table ip6 ebpf-proxy",
+            )
+        }),
+        ("their rules edited", |_, node| edit_tables(node, EDITS)),
+        ("their rules edited while no agent runs", |_, node| {
+            node.kill_proxy();
+            node.nft(EDITS)?;
+            node.restart_proxy()?;
+            node.wait_until_ready().map(|()| false)
         }),
     ];
     let mut findings = Vec::new();
     for (case, damage) in cases {
-        let before = testbed.each(|_, node| {
-            Ok((
-                node.name().to_owned(),
-                Kernel::of(node)?,
-                node.metric(REPAIRS)?,
-            ))
-        })?;
-        let before = |node: &Node| {
-            before
-                .iter()
-                .find(|(name, ..)| name == node.name())
-                .context("no such node")
-        };
+        let before = testbed.each(|_, node| Ok((Kernel::of(node)?, node.metric(REPAIRS)?)))?;
         let results = testbed.under_load(case, &web.cluster_ip(80), || {
-            testbed.each(|_, node| damage(&testbed, node))?;
+            let must_count = testbed.each(|_, node| damage(&testbed, node))?;
             let served = testbed.time(RECOVERY, |side, _| side.gets_answers(&web, None))?;
-            let repaired = testbed.each(|_, node| {
-                let (_, kernel, repairs) = before(node)?;
+            let sides = testbed.sides.iter().zip(before).zip(must_count);
+            let repaired = in_parallel(sides, |((side, (kernel, repairs)), must_count)| {
+                let node = testbed.node(side);
                 Ok(within(RECOVERY, || {
                     let now = Kernel::of(node)?;
+                    ensure!(now == kernel, "the kernel held {kernel:?}, and now {now:?}");
                     ensure!(
-                        now == *kernel,
-                        "the kernel held {kernel:?}, and now {now:?}"
+                        !must_count || node.metric(REPAIRS)? > repairs,
+                        "no repair was counted"
                     );
-                    ensure!(node.metric(REPAIRS)? > *repairs, "no repair was counted");
                     Ok(())
                 }))
             })?;
@@ -82,7 +94,9 @@ pub fn tampering(setup: &Setup) -> Result<Vec<Finding>> {
 struct Kernel {
     services: Vec<String>,
     backends: Vec<String>,
-    hooks: Vec<(String, Vec<u32>)>,
+    /// With the number of programs on each.
+    hooks: Vec<(String, usize)>,
+    tables: String,
 }
 
 impl Kernel {
@@ -99,7 +113,10 @@ impl Kernel {
         Ok(Self {
             services: dump("services")?,
             backends: dump("backends")?,
-            hooks: node.attachments()?.into_iter().collect(),
+            hooks: (node.attachments()?.into_iter())
+                .map(|(hook, ids)| (hook, ids.len()))
+                .collect(),
+            tables: our_tables(node)?,
         })
     }
 }
@@ -140,6 +157,14 @@ fn edit_entries(
             .map(|entry| edit(&node.pin(map), entry))
             .collect(),
     )
+}
+
+/// Says whether the kernel allowed it. From Linux 6.9, only the running agent may edit its tables.
+fn edit_tables(node: &Node, script: &str) -> Result<bool> {
+    match node.nft(script) {
+        Err(error) if error.to_string().contains("Operation not permitted") => Ok(false),
+        outcome => outcome.map(|_| true),
+    }
 }
 
 fn detach_links(testbed: &Testbed, node: &Node) -> Result<()> {

@@ -6,7 +6,7 @@ use std::net::UdpSocket;
 
 use anyhow::{Context, Result, ensure};
 
-use super::testbed::{RECOVERY, Testbed, check_sides, label};
+use super::testbed::{RECOVERY, Testbed, check_sides, label, our_tables};
 use super::{Finding, Setup};
 use crate::{Cni, Endpoint, Host, Kind, Launch, Node, PATIENCE, Protocol, Proxy, Service};
 use crate::{Source, Spec, Target, within};
@@ -99,8 +99,7 @@ fn take_over(testbed: &Testbed, node: &Node, successor: Proxy) -> Result<()> {
     let mut agent = node.spawn(&mut command, &testbed.cluster.scratch_dir()?.join("log"))?;
     within(RECOVERY, || {
         agent.check_running()?;
-        let is_serving =
-            !node.attachments()?.is_empty() && !node.map_entries("services")?.is_empty();
+        let is_serving = !our_tables(node)?.is_empty() && !node.map_entries("services")?.is_empty();
         ensure!(is_serving, "the agent has not started:\n{}", agent.log());
         Ok(())
     })?;
@@ -138,6 +137,8 @@ fn clean_up(node: &Node) -> Result<()> {
     );
     let pins = fs::read_dir(node.pin_dir()).map_or(0, Iterator::count);
     ensure!(pins == 0, "cleanup left {pins} pins");
+    let rules = node.nft("list ruleset")?;
+    ensure!(!rules.contains("ebpf-proxy"), "cleanup left rules: {rules}");
     Ok(())
 }
 

@@ -15,7 +15,7 @@ const FLOWS: u16 = 4096;
 const IDLE_CONNECTIONS: usize = 100;
 const REFUSED: &str = "ebpf_proxy_refused_services";
 
-/// kube-proxy gets as many SYNs, but not as small a table: conntrack's size is the machine's.
+/// The tc path's table fills, and leaves the rest to conntrack, whose size is the machine's.
 pub fn syn_flood(setup: &Setup) -> Result<Vec<Finding>> {
     let testbed = Testbed::with_peers(setup)?;
     testbed.launch(&[&format!("--max-flows={FLOWS}")], &[])?;
@@ -32,7 +32,7 @@ pub fn syn_flood(setup: &Setup) -> Result<Vec<Finding>> {
         &web.cluster_ip(80),
         || {
             testbed.each(|_, node| {
-                // The socket shortcut makes no flows, so these sockets are kept from it.
+                // The socket path makes no flows, so these sockets are kept from it.
                 let (idler, flooder) = (node.unhooked_pod("idler")?, node.unhooked_pod("flooder")?);
                 let targets = web.cluster_ip(80).tcp();
                 let mut idle = Vec::new();

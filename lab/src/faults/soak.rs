@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 
-use super::testbed::{Testbed, check_sides, service_entries};
+use super::testbed::{Testbed, check_sides, our_tables, service_entries};
 use super::{Finding, Setup};
 use crate::{Cni, Kind, Node, Proxy, Service, Source, Usage, within};
 
@@ -41,10 +41,7 @@ pub fn soak(setup: &Setup, length: Duration) -> Result<Vec<Finding>> {
             if left > flows {
                 thread::sleep(Duration::from_secs(2));
             }
-            ensure!(
-                left <= flows,
-                "flow_index had {flows} entries, and has {left}"
-            );
+            ensure!(left <= flows, "there were {flows} flows, and are {left}");
             Ok(())
         }));
         let compared = State::of(node).and_then(|after| {
@@ -87,8 +84,9 @@ fn stir(testbed: &Testbed, web: &mut Service, length: Duration) -> Result<()> {
     Ok(())
 }
 
-fn flows_of(node: &Node) -> Result<usize> {
-    Ok(node.map_entries("flow_index")?.len())
+/// The live flows of the tc path.
+fn flows_of(node: &Node) -> Result<f64> {
+    node.metric("ebpf_proxy_table_entries{table=\"flows\"}")
 }
 
 struct State {
@@ -99,7 +97,8 @@ struct State {
 impl State {
     fn of(node: &Node) -> Result<Self> {
         let mut entries = service_entries(node)?;
-        entries.insert("devices", node.map_entries("devices")?.len());
+        entries.insert("interfaces", node.map_entries("interfaces")?.len());
+        entries.insert("rules", our_tables(node)?.lines().count());
         entries.insert("hooks", node.attachments()?.len());
         Ok(Self {
             entries,

@@ -1,6 +1,6 @@
 //! A cluster in which each proxy has a node and a client, and all share three backend nodes.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -303,4 +303,12 @@ pub fn service_entries(node: &Node) -> Result<BTreeMap<&'static str, usize>> {
     maps.into_iter()
         .map(|map| Ok((map, node.map_entries(map)?.len())))
         .collect()
+}
+
+/// The agent's nftables tables, which are the same whatever Services there are.
+pub fn our_tables(node: &Node) -> Result<String> {
+    let tables = node.nft("list tables")?;
+    let ours = tables.lines().filter(|table| table.contains(" ebpf-proxy"));
+    let ours: BTreeSet<_> = ours.map(|table| format!("list {table}\n")).collect();
+    ours.iter().map(|command| node.nft(command)).collect()
 }

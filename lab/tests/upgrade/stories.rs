@@ -37,33 +37,52 @@ pub fn upgrade(plan: &Plan) -> Result<()> {
     })
 }
 
-/// Each life ends as soon as it has changed a pin, so the next finds the work further on.
+/// Each life ends as soon as it has made progress, so the next finds the work further on.
 pub fn killed_upgrade(plan: &Plan) -> Result<()> {
     upgrade_by(plan, |node| {
-        let mut seen = BTreeSet::from([pins(node.pin_dir())]);
-        let mut kills_on_layout_1 = 0;
+        let mut seen = BTreeSet::from([Progress::of(node)?]);
         for _ in 0..MOST_KILLS {
             node.start_proxy(plan.proxy)?;
-            if !changes_a_pin(node, &mut seen)? {
-                ensure!(kills_on_layout_1 > 0, "no kill fell inside the upgrade");
-                return Ok(());
+            if !makes_progress(node, &mut seen)? {
+                break;
             }
             node.kill_proxy();
-            kills_on_layout_1 += usize::from(has_layout_1_pins(node));
             thread::sleep(BETWEEN_LIVES);
         }
-        node.start_proxy(plan.proxy)?;
+        let on_layout_1 = seen.iter().filter(|progress| progress.layout == 1);
+        ensure!(on_layout_1.count() > 1, "no kill fell inside the upgrade");
+        node.restart_proxy()?;
         node.wait_until_ready()
     })
 }
 
-/// Waits until the pins have names that they never had before, or else the agent is ready.
-fn changes_a_pin(node: &Node, seen: &mut BTreeSet<BTreeSet<PathBuf>>) -> Result<bool> {
+/// How far an upgrade has got, as far as the pins show it.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Progress {
+    layout: u32,
+    pins: BTreeSet<PathBuf>,
+    is_moving_flows: bool,
+}
+
+impl Progress {
+    fn of(node: &Node) -> Result<Self> {
+        /// The index in `signals` of the lease that holds TCP during a handover.
+        const HOLD_ALL: u32 = 3;
+        Ok(Self {
+            layout: layout(node)?,
+            pins: pins(node.pin_dir()),
+            is_moving_flows: word(node, "signals", HOLD_ALL)? != 0,
+        })
+    }
+}
+
+/// Waits until the upgrade is where it never was before, or else the agent is ready.
+fn makes_progress(node: &Node, seen: &mut BTreeSet<Progress>) -> Result<bool> {
     const BETWEEN_HEALTH_CHECKS: Duration = Duration::from_millis(200);
     for _ in 0..300 {
         let start = Instant::now();
         while start.elapsed() < BETWEEN_HEALTH_CHECKS {
-            if seen.insert(pins(node.pin_dir())) {
+            if seen.insert(Progress::of(node)?) {
                 return Ok(true);
             }
             thread::sleep(Duration::from_millis(1));
@@ -74,7 +93,7 @@ fn changes_a_pin(node: &Node, seen: &mut BTreeSet<BTreeSet<PathBuf>>) -> Result<
             return Ok(false);
         }
     }
-    bail!("the agent neither changes a pin nor gets ready")
+    bail!("the agent neither makes progress nor gets ready")
 }
 
 fn upgrade_by(plan: &Plan, start_new: impl FnOnce(&Node) -> Result<()>) -> Result<()> {
@@ -162,8 +181,12 @@ fn clean_up(node: &Node) -> Result<()> {
 }
 
 fn layout(node: &Node) -> Result<u32> {
-    let map = Map::Array(MapData::from_pin(node.pin("layout"))?);
-    Ok(Array::try_from(map)?.get(&0, 0)?)
+    word(node, "layout", 0)
+}
+
+fn word(node: &Node, array: &str, index: u32) -> Result<u32> {
+    let map = Map::Array(MapData::from_pin(node.pin(array))?);
+    Ok(Array::try_from(map)?.get(&index, 0)?)
 }
 
 fn has_layout_1_pins(node: &Node) -> bool {
