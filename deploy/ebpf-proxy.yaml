@@ -85,6 +85,7 @@ spec:
             - --config=/var/lib/kube-proxy/config.conf
             - --hostname-override=$(NODE_NAME)
             - --socket-lb=all
+            - --tc-lb=on
           env:
             - name: NODE_NAME
               valueFrom:

@@ -22,6 +22,9 @@ config: {}
 
 # Whose TCP connections are translated at connect(): all, host or "off".
 socketLB: all
+# Whether pods' other traffic to ClusterIPs is translated at their devices: "on" or "off".
+# Conntrack serves whatever these two leave.
+tcLB: "on"
 # More flags for the agent, such as --scheduler=maglev.
 extraArgs: []
 extraEnv: []

@@ -69,12 +69,30 @@ fn off_needs_no_quotes_in_a_values_file() -> Result<()> {
 }
 
 #[test]
+fn the_tc_path_is_on_unless_a_value_turns_it_off() -> Result<()> {
+    let file = tempfile::NamedTempFile::new()?;
+    for (value, flag) in [
+        ("on", "on"),
+        ("'on'", "on"),
+        ("null", "on"),
+        ("off", "off"),
+        ("'off'", "off"),
+    ] {
+        fs::write(&file, format!("tcLB: {value}\n"))?;
+        let rendered = render(&format!("--values {}", file.path().display()))?;
+        assert!(rendered.contains(&format!("- --tc-lb={flag}\n")), "{value}");
+    }
+    Ok(())
+}
+
+#[test]
 fn values_that_cannot_work_are_refused_by_name() {
     for (setting, cause) in [
         ("existingConfigMap=", "set apiServers or existingConfigMap"),
         ("config.clusterCIDR=10.244.0.0/16", "needs apiServers"),
         ("apiServers={192.0.2.1}", "apiServers"),
         ("socketLB=pods", "socketLB"),
+        ("tcLB=pods", "tcLB"),
         ("apiServer=https://192.0.2.1", "apiServer"),
     ] {
         let error = render(&format!("--set {setting}")).unwrap_err().to_string();

@@ -51,6 +51,8 @@ spec:
             - --hostname-override=$(NODE_NAME)
             {{- /* YAML reads a bare `off` as false. */}}
             - --socket-lb={{ .Values.socketLB | default "off" }}
+            {{- /* The value is missing after `helm upgrade --reuse-values` from a chart without it. */}}
+            - --tc-lb={{ has (toString .Values.tcLB) (list "off" "false") | ternary "off" "on" }}
             {{- with .Values.apiServers }}
             - {{ printf "--master=%s" (join "," .) | quote }}
             {{- end }}
