@@ -73,7 +73,7 @@ impl fmt::Display for Outcome {
     }
 }
 
-/// An open TCP connection or a connected UDP socket, with a backend at its other end.
+/// An open TCP or SCTP connection, or a connected UDP socket, with a backend at its other end.
 pub struct Connection {
     socket: Socket,
     target: Target,
@@ -185,7 +185,8 @@ impl Host {
     pub fn socket_here(&self, target: Target) -> Result<Socket> {
         let domain = Domain::for_address(target.address);
         match target.protocol {
-            Protocol::Sctp => bail!("the lab has no SCTP client"),
+            Protocol::Sctp => Socket::new(domain, Type::STREAM, Some(socket2::Protocol::SCTP))
+                .context("this kernel has no SCTP"),
             Protocol::Tcp => Ok(Socket::new(domain, Type::STREAM, None)?),
             Protocol::Udp => {
                 let socket = Socket::new(domain, Type::DGRAM, None)?;

@@ -12,7 +12,7 @@ use crate::Family;
 pub enum Protocol {
     Tcp,
     Udp,
-    /// Can be declared in a Service, but not dialled.
+    /// Needs a kernel with SCTP, such as a guest's.
     Sctp,
 }
 
@@ -71,6 +71,15 @@ impl Targets {
 
     pub fn udp(&self) -> Self {
         self.filter(|target| target.protocol == Protocol::Udp)
+    }
+
+    /// The addresses of the TCP targets, dialled over SCTP.
+    pub fn over_sctp(&self) -> Self {
+        let protocol = Protocol::Sctp;
+        let targets = self.tcp().into_iter();
+        targets
+            .map(|target| Target { protocol, ..target })
+            .collect()
     }
 
     pub fn v4(&self) -> Self {

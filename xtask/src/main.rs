@@ -27,12 +27,14 @@ Each task fetches what it lacks. Those marked * need root.
   build            Build the agent, programs embedded: target/release/ebpf-proxy
   dist             Build a static binary and its OCI image: target/package/
   lint             Run rustfmt and Clippy, on the kernel programs too
-  test [ARGS]    * Run every test. ARGS go to `cargo test`: a filter, --test NAME
+  test [ARGS]    * Run the tests. ARGS go to `cargo test`: a filter, --test NAME
+      --full               Run the slow ones too; with no ARGS, guests and a kubelet as well
   demo [ARGS]    * Show a ClusterIP at work, with no Kubernetes
   bench [ARGS]   * Measure the agent beside kube-proxy
   chaos [ARGS]   * Break things under load, beside kube-proxy
   vm [OPTIONS]     Run the datapath tests in a QEMU guest
       -- COMMAND           Run this instead
+      --test NAME          Run only this test binary, with any arguments after --
       --kubelet          * Instead, run the shipped image and manifest under a kubelet
       --kernel 6.1|6.12    [default: 6.1]
       --accel tcg|kvm      [default: tcg]

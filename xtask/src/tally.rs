@@ -69,6 +69,17 @@ impl Tally {
         }
     }
 
+    /// Adds one part of a run. A part that could not run is a failure, and stops no other.
+    pub fn add_part(&mut self, part: Result<Self>) {
+        match part {
+            Ok(tally) => *self += tally,
+            Err(error) => {
+                eprintln!("error: {error:#}");
+                self.failed += 1;
+            }
+        }
+    }
+
     /// Prints the closing line.
     pub fn finish(self) -> Result<()> {
         println!("{self}");

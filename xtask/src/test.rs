@@ -9,13 +9,24 @@ use crate::tally::Tally;
 use crate::workspace::{TestBinary, Workspace};
 use crate::{announce, host, tools, vm};
 
-/// In the names of tests that mostly wait. A full run saves them for while the guest is running.
+/// In the names of tests that mostly wait. An unfiltered run saves them for while the guest is running.
 const WAITING: &str = "waiting::";
+/// In the names of tests that need a guest. On this machine they are reported as skipped.
+const IN_GUEST: &str = "in_guest";
+const FULL_FLAG: &str = "--full";
+/// Tells the lab's tests to run their slow cases too.
+const FULL_VARIABLE: &str = "EBPF_PROXY_LAB_FULL";
 
 pub fn run(workspace: &Workspace, args: &[String]) -> Result<()> {
     host::require_fit("test")?;
+    let is_full = args.iter().any(|arg| arg == FULL_FLAG);
+    let args = Vec::from_iter(
+        args.iter()
+            .map(String::as_str)
+            .filter(|arg| *arg != FULL_FLAG),
+    );
     let needs = [tools::NETWORK, tools::CLUSTER, tools::DEPLOY, tools::GUEST];
-    let only_prepares = args.iter().any(|arg| arg == "--no-run");
+    let only_prepares = args.contains(&"--no-run");
     // A filter asks for some tests quickly, so it boots no guest.
     let wants_guest = args.len() == usize::from(only_prepares);
     let ((path, guest), binaries) = tools::overlap(
@@ -40,22 +51,30 @@ pub fn run(workspace: &Workspace, args: &[String]) -> Result<()> {
                 .arg("--no-fail-fast")
                 .args(args)
                 .env("PATH", &path)
+                .envs(is_full.then_some((FULL_VARIABLE, "1")))
                 .env("EBPF_PROXY_BIN", workspace.agent()),
         )?;
         tally.note_outcome(status.success());
         anyhow::Ok(tally)
     };
     let Some(fetched) = guest else {
-        return cargo_test(&Vec::from_iter(args.iter().map(String::as_str)))?.finish();
+        return cargo_test(&args)?.finish();
     };
 
-    let mut tally = cargo_test(&["--", "--skip", WAITING])?;
+    let mut first_round = vec!["--", "--skip", WAITING];
+    if is_full {
+        first_round.extend(["--skip", IN_GUEST]);
+    }
+    let mut tally = cargo_test(&first_round)?;
     let (waited, booted) = tools::overlap(
         || cargo_test(&["--tests", "--", WAITING]),
         || Ok(on_oldest_kernel(workspace, &binaries, &path, fetched)),
     )?;
     tally += waited;
     tally += booted;
+    if is_full {
+        tally += vm::run_slow_tests(workspace, &binaries);
+    }
     tally.finish()
 }
 

@@ -74,11 +74,20 @@ impl Workspace {
 
     /// Builds every program and every test.
     pub fn build_tests(&self) -> Result<Vec<TestBinary>> {
+        self.build_targets(&["--bins", "--tests"])
+    }
+
+    /// Builds the agent and the test binary `name`.
+    pub fn build_test(&self, name: &str) -> Result<Vec<TestBinary>> {
+        self.build_targets(&["--bin", "ebpf-proxy", "--test", name])
+    }
+
+    fn build_targets(&self, targets: &[&str]) -> Result<Vec<TestBinary>> {
         self.kernel_programs()?;
         announce("Building the agent and the tests");
         let output = self
             .cargo_release("build")
-            .args(["--bins", "--tests"])
+            .args(targets)
             .arg("--message-format=json-render-diagnostics")
             .stderr(Stdio::inherit())
             .output()

@@ -1,6 +1,6 @@
 //! What takes a whole machine: its root cgroup, its `/etc` and the usual pin folder.
 //!
-//! So only `cargo xtask vm` runs these, in a guest.
+//! So only `cargo xtask vm` and `cargo xtask test --full` run these, in a guest.
 
 use std::net::{TcpListener, TcpStream};
 use std::path::Path;
@@ -31,7 +31,7 @@ endpoints: [{addresses: [127.0.0.2]}]
 
 #[test]
 #[ignore = "needs a guest"]
-fn a_container_that_sees_only_its_own_cgroup_is_never_ready() -> Result<()> {
+fn in_guest_a_container_that_sees_only_its_own_cgroup_is_never_ready() -> Result<()> {
     let agent = Contained::start("umount /sys/fs/cgroup; mount -t cgroup2 none /sys/fs/cgroup")?;
     agent.await_log("serving")?;
     agent.await_log("only this container's own cgroup is mounted")?;
@@ -44,7 +44,7 @@ fn a_container_that_sees_only_its_own_cgroup_is_never_ready() -> Result<()> {
 
 #[test]
 #[ignore = "needs a guest"]
-fn hooks_from_a_private_cgroup_namespace_outlive_its_cgroup() -> Result<()> {
+fn in_guest_hooks_from_a_private_cgroup_namespace_outlive_its_cgroup() -> Result<()> {
     let mut agent = Contained::start("true")?;
     within(PATIENCE, || {
         ensure!(readiness()? == "200", "{}", agent.log());
@@ -61,7 +61,7 @@ fn hooks_from_a_private_cgroup_namespace_outlive_its_cgroup() -> Result<()> {
 
 #[test]
 #[ignore = "needs a guest"]
-fn check_names_the_bandwidth_plugin_where_there_is_no_tcx() -> Result<()> {
+fn in_guest_check_names_the_bandwidth_plugin_where_there_is_no_tcx() -> Result<()> {
     require_guest()?;
     let file = Path::new("/etc/cni/net.d/10-pods.conflist");
     fs::create_dir_all("/etc/cni/net.d")?;

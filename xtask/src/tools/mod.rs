@@ -62,6 +62,9 @@ pub const DEPLOY: &[Tool] = &[
 /// What prepares a guest's kernel.
 pub const GUEST: &[Tool] = &[debian("depmod", "kmod")];
 
+/// What the tests that run only in a guest need besides.
+pub const IN_GUEST: &[Tool] = &[debian("wg", "wireguard-tools")];
+
 const fn debian(program: &'static str, package: &'static str) -> Tool {
     let source = Source::Debian { package };
     Tool { program, source }

@@ -21,6 +21,8 @@ pub struct Series(&'static str);
 impl Series {
     /// The oldest supported kernel. It has no tcx, and the strictest verifier.
     pub const OLDEST: Self = Self("6.1");
+    /// It has tcx, and nftables tables that are both owned and persistent.
+    pub const NEWEST: Self = Self("6.12");
 }
 
 impl FromStr for Series {
@@ -29,7 +31,7 @@ impl FromStr for Series {
     fn from_str(series: &str) -> Result<Self> {
         match series {
             "6.1" => Ok(Self::OLDEST),
-            "6.12" => Ok(Self("6.12")),
+            "6.12" => Ok(Self::NEWEST),
             _ => bail!("--kernel is 6.1 or 6.12, not {series:?}"),
         }
     }

@@ -14,7 +14,7 @@ use crate::tools::{self, apt};
 use crate::workspace::Workspace;
 use crate::{announce, dist, host};
 
-pub fn run(workspace: &Workspace, options: &Options) -> Result<()> {
+pub fn run(workspace: &Workspace, options: &Options) -> Result<Tally> {
     host::require_fit("vm --kubelet")?;
     let scratch = tempfile::tempdir()?;
     let busybox_image = scratch.path().join("busybox.tar");
@@ -40,11 +40,9 @@ pub fn run(workspace: &Workspace, options: &Options) -> Result<()> {
     );
     let mut tally = Tally::default();
     let status = tally.watch(
-        // The guest sets the pace, so nothing here is worth optimising.
         workspace
-            .cargo("test")
-            .args(["--locked", "--package", "xtask", "--test", "kubelet"])
-            .args(["--", "--ignored"])
+            .cargo_release("test")
+            .args(["--test", "kubelet", "--", "--ignored"])
             .env("PATH", path)
             .env("GUEST_OPTIONS", guest_options)
             .env("CONTAINER_RUNTIME", runtime)
@@ -52,7 +50,7 @@ pub fn run(workspace: &Workspace, options: &Options) -> Result<()> {
             .env("BUSYBOX_IMAGE", busybox_image),
     )?;
     tally.note_outcome(status.success());
-    tally.finish()
+    Ok(tally)
 }
 
 /// Serves as the pause image, the web server and the client.
@@ -66,7 +64,8 @@ fn write_busybox_image(kernel: &Kernel, archive: &Path) -> Result<()> {
     image::write(&image, archive)
 }
 
-fn container_runtime() -> Result<PathBuf> {
+/// Debian's containerd, runc and CNI plugins, unpacked.
+pub fn container_runtime() -> Result<PathBuf> {
     cache::ensure("container-runtime", |dir| {
         announce("Unpacking Debian's containerd, runc and CNI plugins");
         let packages = ["containerd", "runc", "containernetworking-plugins"];

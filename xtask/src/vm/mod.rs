@@ -26,6 +26,10 @@ const QUICK_CHECK: &str = "routed/socket_lb_all/";
 const API_TESTS: &str = "control_plane";
 /// Those that change the whole machine.
 const GUEST_TESTS: &str = "guest";
+/// Those that need kernel modules, or another kernel than the machine's.
+const MODULE_TESTS: &str = "guests";
+/// kube-proxy shows that a test is fair. One kernel is enough for that.
+const WITHOUT_KUBE_PROXY: [&str; 2] = ["--skip", "kube_proxy"];
 /// The commands read hooks differently where there is no tcx.
 const COMMAND_TESTS: &str = "commands";
 const WITHOUT_API: &str = "manifests/";
@@ -38,6 +42,8 @@ struct Options {
     /// A tap device in this network namespace, for the guest's `eth0`.
     tap: Option<String>,
     kubelet: bool,
+    /// The only test binary to run. `command` is then its arguments.
+    test: Option<String>,
     command: Vec<String>,
 }
 
@@ -50,6 +56,7 @@ impl Default for Options {
             timeout: Duration::from_secs(1800),
             tap: None,
             kubelet: false,
+            test: None,
             command: Vec::new(),
         }
     }
@@ -65,6 +72,7 @@ impl Options {
                 "--kernel" => options.series = value()?.parse()?,
                 "--accel" => options.accelerator.clone_from(value()?),
                 "--tap" => options.tap = Some(value()?.clone()),
+                "--test" => options.test = Some(value()?.clone()),
                 "--kubelet" => options.kubelet = true,
                 "--timeout" => {
                     let seconds = value()?.parse().context("--timeout takes seconds")?;
@@ -75,7 +83,7 @@ impl Options {
             }
         }
         ensure!(
-            !options.kubelet || options.command.is_empty(),
+            !options.kubelet || options.command.is_empty() && options.test.is_none(),
             "--kubelet runs its own test, and takes no command"
         );
         Ok(options)
@@ -85,37 +93,66 @@ impl Options {
 pub fn run(workspace: &Workspace, args: &[String]) -> Result<()> {
     let options = Options::parse(args)?;
     if options.kubelet {
-        return kubelet::run(workspace, &options);
+        return kubelet::run(workspace, &options)?.finish();
     }
     let guest = Guest::prepare(&options)?;
-    let path = tools::provide(&[tools::NETWORK, tools::CLUSTER, tools::GUEST])?;
-    let mut job = job(workspace, &path);
     let mut tally = Tally::default();
 
-    if !options.command.is_empty() {
+    if options.test.is_none() && !options.command.is_empty() {
+        let path = tools::provide(&[tools::NETWORK, tools::CLUSTER, tools::GUEST])?;
+        let mut job = job(workspace, &path);
         job.add(&env::current_dir()?, &options.command);
         let succeeded = guest.run(&job, &mut tally)?;
         ensure!(succeeded, "the command failed in the guest");
         return Ok(());
     }
 
-    for binary in workspace.build_tests()? {
-        let is_agents = binary.package_dir.ends_with("proxy-userspace");
-        let selection = match binary.name.as_str() {
-            API_TESTS => continue,
-            GUEST_TESTS => Some("--ignored"),
-            COMMAND_TESTS => Some(WITHOUT_API),
-            name if is_agents || name == TRAFFIC_TESTS => None,
-            _ => continue,
-        };
-        // Several agents verifying their programs on one processor would all time out.
-        let mut command = vec![binary.path.as_os_str(), "--test-threads=1".as_ref()];
-        command.extend(selection.map(OsStr::new));
-        job.add(&binary.package_dir, &command);
+    let mut job = job_for_tests(workspace)?;
+    if let Some(name) = &options.test {
+        let binaries = workspace.build_test(name)?;
+        add_test(&mut job, find(&binaries, name)?, &options.command);
+    } else {
+        for binary in workspace.build_tests()? {
+            let is_agents = binary.package_dir.ends_with("proxy-userspace");
+            let selection: &[&str] = match binary.name.as_str() {
+                API_TESTS => continue,
+                COMMAND_TESTS => &[WITHOUT_API],
+                GUEST_TESTS | TRAFFIC_TESTS => &[],
+                _ if is_agents => &[],
+                _ => continue,
+            };
+            add_test(&mut job, &binary, selection);
+        }
     }
     let succeeded = guest.run(&job, &mut tally)?;
     tally.note_outcome(succeeded);
     tally.finish()
+}
+
+/// What `cargo xtask test --full` adds: a boot of each kernel, and the kubelet on the newest.
+pub fn run_slow_tests(workspace: &Workspace, binaries: &[TestBinary]) -> Tally {
+    let options = |series| Options {
+        series,
+        timeout: Duration::from_secs(3600),
+        ..Options::default()
+    };
+    let boot = |series, selection: &[&str]| {
+        let guest = Guest::prepare(&options(series))?;
+        let mut job = job_for_tests(workspace)?;
+        add_test(&mut job, find(binaries, MODULE_TESTS)?, selection);
+        add_test(&mut job, find(binaries, GUEST_TESTS)?, selection);
+        let mut tally = Tally::default();
+        let succeeded = guest.run(&job, &mut tally)?;
+        tally.note_outcome(succeeded);
+        ensure!(tally != Tally::default(), "the guest ran no test");
+        Ok(tally)
+    };
+
+    let mut total = Tally::default();
+    total.add_part(boot(Series::OLDEST, &[]));
+    total.add_part(boot(Series::NEWEST, &WITHOUT_KUBE_PROXY));
+    total.add_part(kubelet::run(workspace, &options(Series::NEWEST)));
+    total
 }
 
 /// Loads every program and passes traffic on the oldest supported kernel.
@@ -125,8 +162,7 @@ pub fn check_oldest_kernel(
     path: &OsStr,
     tally: &mut Tally,
 ) -> Result<()> {
-    let traffic = binaries.iter().find(|binary| binary.name == TRAFFIC_TESTS);
-    let traffic = traffic.context("the traffic tests were not built")?;
+    let traffic = find(binaries, TRAFFIC_TESTS)?;
     let mut job = job(workspace, path);
     job.export("EBPF_PROXY_BIN", workspace.agent().as_os_str());
     job.add(
@@ -148,6 +184,35 @@ pub fn check_oldest_kernel(
 /// Fetches what [`check_oldest_kernel`] needs. An error means that it cannot run here.
 pub fn fetch_oldest_kernel() -> Result<()> {
     Guest::prepare(&Options::default()).map(drop)
+}
+
+fn find<'a>(binaries: &'a [TestBinary], name: &str) -> Result<&'a TestBinary> {
+    let binary = binaries.iter().find(|binary| binary.name == name);
+    binary.with_context(|| format!("the {name} tests were not built"))
+}
+
+fn add_test(job: &mut Job, binary: &TestBinary, selection: &[impl AsRef<OsStr>]) {
+    // Several agents verifying their programs on one processor would all time out.
+    let mut command = vec![binary.path.as_os_str(), "--test-threads=1".as_ref()];
+    if binary.name == GUEST_TESTS {
+        command.push("--ignored".as_ref());
+    }
+    command.extend(selection.iter().map(AsRef::as_ref));
+    job.add(&binary.package_dir, &command);
+}
+
+/// A job with all that any test needs in a guest.
+fn job_for_tests(workspace: &Workspace) -> Result<Job> {
+    let needs = [
+        tools::NETWORK,
+        tools::CLUSTER,
+        tools::GUEST,
+        tools::IN_GUEST,
+    ];
+    let mut job = job(workspace, &tools::provide(&needs)?);
+    let plugins = kubelet::container_runtime()?.join("usr/lib/cni");
+    job.export("CNI_PATH", plugins.as_os_str());
+    Ok(job)
 }
 
 fn job(workspace: &Workspace, path: &OsStr) -> Job {
@@ -181,6 +246,7 @@ mod tests {
             ("--kernel", "needs a value"),
             ("--timeout soon", "takes seconds"),
             ("--kubelet -- ls", "takes no command"),
+            ("--kubelet --test guests", "runs its own test"),
             ("uname", "after `--`"),
         ] {
             let error = parse(line).unwrap_err().to_string();

@@ -1,6 +1,6 @@
 //! The shipped image and manifest under a real kubelet, with RBAC on and no kube-proxy.
 //!
-//! It takes minutes, so only `cargo xtask vm --kubelet` runs it.
+//! It takes minutes, so only `cargo xtask vm --kubelet` and `cargo xtask test --full` run it.
 
 mod rig;
 
@@ -21,7 +21,7 @@ const PATIENCE: Duration = Duration::from_secs(300);
 
 fn main() -> ExitCode {
     let arguments = Arguments::from_args();
-    let trial = Trial::test("the_shipped_daemonset_serves_and_restarts", || {
+    let trial = Trial::test("in_guest_the_shipped_daemonset_serves_and_restarts", || {
         let rig = Rig::start().map_err(|error| format!("{error:#}"))?;
         story(&rig).map_err(|error| format!("{error:#}\n\n{}", rig.report()).into())
     })
