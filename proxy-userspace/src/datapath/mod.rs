@@ -7,6 +7,7 @@ pub mod cgroup;
 pub mod conntrack;
 mod flows;
 pub mod handover;
+pub mod iptables;
 mod load;
 mod map;
 mod maps;

@@ -66,10 +66,7 @@ pub struct Findings(Vec<Row>);
 
 pub fn run(config: &Config) -> Findings {
     let chains = rulesets::chains();
-    let in_rules = |check: fn(&[rulesets::Chain]) -> Finding| match &chains {
-        Ok(chains) => Ok(check(chains)),
-        Err(error) => Err(anyhow!("{error:#}")),
-    };
+    let chains = || chains.as_deref().map_err(|error| anyhow!("{error:#}"));
     let results = [
         ("kernel", Ok(machine::kernel())),
         ("programs", machine::programs(config)),
@@ -77,10 +74,11 @@ pub fn run(config: &Config) -> Findings {
         ("bpffs", Ok(machine::bpffs(&config.pin_dir))),
         ("forwarding", routing::forwarding(config)),
         ("routes", routing::routes(config)),
-        ("kube-proxy-rules", in_rules(firewall::kube_proxy_rules)),
+        ("kube-proxy-rules", chains().map(firewall::kube_proxy_rules)),
         ("kube-ipvs0", neighbours::ipvs_device()),
-        ("forward-policy", in_rules(firewall::forward_policy)),
-        ("host-firewall", in_rules(firewall::early_filters)),
+        ("forward-policy", chains().map(|chains| firewall::forward_policy(chains, config))),
+        ("host-firewall", chains().map(firewall::early_filters)),
+        ("dnat-rules", chains().and_then(|chains| firewall::dnat_rules(chains, config))),
         ("other-programs", neighbours::other_programs(config)),
         ("ingress-qdisc", neighbours::ingress_qdiscs()),
         ("nfs-smb", machine::network_mounts()),

@@ -6,6 +6,7 @@ mod link;
 mod map;
 mod socket;
 mod trial;
+mod xtables;
 
 use std::ffi::CString;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
@@ -19,6 +20,7 @@ pub use self::link::*;
 pub use self::map::*;
 pub use self::socket::*;
 pub use self::trial::*;
+pub use self::xtables::*;
 
 /// Runs `command` with the attributes that `fill` sets, and returns them too.
 ///
