@@ -91,7 +91,11 @@ const fn has_helper(key: &FrontendKey) -> bool {
 
 /// The tc path changes only the destination, and does so before netfilter sees the packet.
 #[inline(always)]
-pub fn tc_obstacle(key: &FrontendKey, frontend: &Frontend, settings: &Settings) -> Option<Obstacle> {
+pub fn tc_obstacle(
+    key: &FrontendKey,
+    frontend: &Frontend,
+    settings: &Settings,
+) -> Option<Obstacle> {
     Some(if frontend.kind() != FrontendKind::ClusterIp {
         Obstacle::NotClusterIp
     } else if frontend.conntrack_only != 0 {
@@ -118,22 +122,24 @@ pub fn socket_obstacle(
     const PORTMAPPER: u16 = 111;
     const SMB: u16 = 445;
     const NFS: u16 = 2049;
-    Some(if let Some(obstacle) = tc_obstacle(key, frontend, settings) {
-        obstacle
-    } else if key.protocol != TCP {
-        Obstacle::Udp
-    } else if frontend.affinity_seconds != 0 {
-        Obstacle::Affinity
-    } else if !matches!(
-        frontend.scheduler(),
-        Scheduler::Random | Scheduler::RoundRobin
-    ) {
-        Obstacle::Scheduler
-    } else if settings.socket_spares_mounts != 0 && matches!(key.port, PORTMAPPER | SMB | NFS) {
-        Obstacle::Mount
-    } else {
-        return None;
-    })
+    Some(
+        if let Some(obstacle) = tc_obstacle(key, frontend, settings) {
+            obstacle
+        } else if key.protocol != TCP {
+            Obstacle::Udp
+        } else if frontend.affinity_seconds != 0 {
+            Obstacle::Affinity
+        } else if !matches!(
+            frontend.scheduler(),
+            Scheduler::Random | Scheduler::RoundRobin
+        ) {
+            Obstacle::Scheduler
+        } else if settings.socket_spares_mounts != 0 && matches!(key.port, PORTMAPPER | SMB | NFS) {
+            Obstacle::Mount
+        } else {
+            return None;
+        },
+    )
 }
 
 #[cfg(test)]

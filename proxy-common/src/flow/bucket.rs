@@ -157,9 +157,8 @@ impl Bucket {
     #[inline(always)]
     fn spare_way(&self, flow: &Flow) -> Option<usize> {
         let ways = WAYS - usize::from(flow.service_port != ServicePortId::NONE);
-        let has_ended = |old: &Flow| {
-            old.is_closed() && flow.opened.since(old.last_seen) >= CLOSED_GRACE
-        };
+        let has_ended =
+            |old: &Flow| old.is_closed() && flow.opened.since(old.last_seen) >= CLOSED_GRACE;
         (0..ways)
             .find(|&way| self.tags[way] == 0)
             .or_else(|| (0..ways).find(|&way| has_ended(&self.flows[way])))

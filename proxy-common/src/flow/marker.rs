@@ -100,7 +100,9 @@ mod tests {
     #[test]
     fn a_marker_alone_in_its_slot_matches_only_its_flow_and_only_for_a_while() {
         let now = Moment { millis: 1 << 30 };
-        let marker = Marker::default().with(key(1), now, SECOND, LONGEST).unwrap();
+        let marker = Marker::default()
+            .with(key(1), now, SECOND, LONGEST)
+            .unwrap();
         assert!(marker.matches(key(1), now, LONGEST));
         assert!(!marker.matches(key(2), now, LONGEST));
         assert!(!marker.matches(key(1), now.plus(SECOND + SLACK), LONGEST));

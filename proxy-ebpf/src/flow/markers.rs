@@ -35,12 +35,13 @@ subprogram!(
     /// Whether conntrack may have this flow. Asking keeps its marker alive.
     pub fn is_conntracks(request: &Tuple, sequence: u32, now: Moment) -> bool {
         let key = MarkerKey::of(request, sequence);
-        let is_marked = CONNTRACK_FLOWS
-            .slot(key.index)
-            .zip(longest())
-            .is_some_and(|(slot, longest)| {
-                cast::<_, Marker>(slot.load()).matches(key, now, longest)
-            });
+        let is_marked =
+            CONNTRACK_FLOWS
+                .slot(key.index)
+                .zip(longest())
+                .is_some_and(|(slot, longest)| {
+                    cast::<_, Marker>(slot.load()).matches(key, now, longest)
+                });
         if is_marked {
             mark_conntrack(request, sequence, now);
         }

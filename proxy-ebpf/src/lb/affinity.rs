@@ -89,7 +89,10 @@ subprogram!(
         if !SUCCESSORS.add(race, choice.decision.backend)
             && let Some(winner) = SUCCESSORS.value(race)
             && MEMBERS
-                .value(MemberKey::new(choice.frontend.service_port, winner.endpoint()))
+                .value(MemberKey::new(
+                    choice.frontend.service_port,
+                    winner.endpoint(),
+                ))
                 .is_some_and(|member| member.sets & choice.set().bit() != 0)
         {
             choice.decision.backend = winner;

@@ -105,7 +105,11 @@ fn translate(call: SocketCall) -> Option<()> {
     original_peer(call, true)?.write(&key);
     call.set_address(choice.decision.backend.endpoint());
     report::handshake_begun(&choice.decision.backend, now);
-    report::record(&mut choice.decision, Path::Socket, Outcome::SocketTranslated);
+    report::record(
+        &mut choice.decision,
+        Path::Socket,
+        Outcome::SocketTranslated,
+    );
     Some(())
 }
 

@@ -69,7 +69,9 @@ impl Netns {
             }
             let device = entry.wrapping_sub(offset(|at| &at.device_list));
             let flags: u32 = read(device + offset(|at| &at.device_flags));
-            if flags & (IFF_UP | IFF_LOOPBACK) == IFF_UP && found.replace(NetDevice(device)).is_some() {
+            if flags & (IFF_UP | IFF_LOOPBACK) == IFF_UP
+                && found.replace(NetDevice(device)).is_some()
+            {
                 return None;
             }
         }

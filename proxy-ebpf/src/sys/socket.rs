@@ -32,20 +32,12 @@ fn receiver_state(ctx: *mut c_void, tuple: &Tuple, netns: i32) -> Option<u32> {
         )
     } else {
         let ([a, b, c, d], [e, f, g, h]) = (tuple.source.words(), tuple.destination.words());
-        state_of(
-            ctx,
-            &mut [a, b, c, d, e, f, g, h, ports],
-            netns,
-        )
+        state_of(ctx, &mut [a, b, c, d, e, f, g, h, ports], netns)
     }
 }
 
 #[inline(always)]
-fn state_of<const N: usize>(
-    ctx: *mut c_void,
-    key: &mut [u32; N],
-    netns: i32,
-) -> Option<u32> {
+fn state_of<const N: usize>(ctx: *mut c_void, key: &mut [u32; N], netns: i32) -> Option<u32> {
     let (size, netns) = (size_of_val(key) as u32, i64::from(netns).cast_unsigned());
     // SAFETY: the key is a `bpf_sock_tuple` of the size given, and a socket that
     // is found is valid until it is released, once.

@@ -13,8 +13,12 @@ pub enum Direction {
     ToPod,
 }
 
-word!(Direction, |direction| direction as u32, |word| if word == 0 {
-    Self::FromPod
-} else {
-    Self::ToPod
-});
+word!(
+    Direction,
+    |direction| direction as u32,
+    |word| if word == 0 {
+        Self::FromPod
+    } else {
+        Self::ToPod
+    }
+);

@@ -182,6 +182,8 @@ subprogram!(
         }
         let backend = MemberKey::new(flow.service_port, (flow.backend, flow.backend_port));
         found.service_port == flow.service_port
-            && MEMBERS.value(backend).is_some_and(|member| member.serving != 0)
+            && MEMBERS
+                .value(backend)
+                .is_some_and(|member| member.serving != 0)
     }
 );

@@ -54,7 +54,11 @@ subprogram!(
         .then_some(())?;
         let is_known_pod = admit_client(skb, packet, &choice)?;
         let client = Client {
-            source: if is_known_pod { Source::Pod } else { Source::Unknown },
+            source: if is_known_pod {
+                Source::Pod
+            } else {
+                Source::Unknown
+            },
             is_host: false,
         };
         choice.decision.tuple = *request;
@@ -135,7 +139,9 @@ subprogram!(
         (flow.backend, flow.backend_port) = backend.endpoint();
         (flow.service_port, flow.node) = (choice.frontend.service_port, backend.node);
         flow.epoch = epoch;
-        flow.bridge = DEVICES.value(skb.device()).map_or(0, |device| device.bridge);
+        flow.bridge = DEVICES
+            .value(skb.device())
+            .map_or(0, |device| device.bridge);
         flow.counted = (choice.frontend.scheduler() == Scheduler::LeastConnection).into();
         if is_used_directly(skb, &flow) {
             Insertion::Clash

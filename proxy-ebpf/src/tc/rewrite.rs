@@ -107,7 +107,11 @@ subprogram!(
         };
         let addresses = (Ip::from_bits(source), target.destination);
         let change = readdress(skb, &outer, IP_START, addresses)?;
-        let pseudo_header = if outer.is_v4() { Sum::default() } else { change };
+        let pseudo_header = if outer.is_v4() {
+            Sum::default()
+        } else {
+            change
+        };
         let covered = Sum::default().with(covered);
         skb.change_checksum(outer.transport_checksum(), pseudo_header, covered)
     }
@@ -115,7 +119,13 @@ subprogram!(
 
 subprogram!(
     /// Returns the folded change to the bytes that the ICMP checksum covers.
-    fn rewrite_quote(skb: Skb, quoted: &IpLayer, start: u32, end: u32, target: &Tuple) -> Option<u32> {
+    fn rewrite_quote(
+        skb: Skb,
+        quoted: &IpLayer,
+        start: u32,
+        end: u32,
+        target: &Tuple,
+    ) -> Option<u32> {
         let addresses = readdress(skb, quoted, start, (target.destination, target.source))?;
         let (old_ports, new_ports) = (ports_word(&quoted.tuple), ports_word(&target.reversed()));
         skb.store(quoted.transport, &new_ports)?;

@@ -90,7 +90,6 @@ pub fn nftables_options(config: &Config) -> nftables::Options {
         snat_ports: config.snat_ports.clone(),
         localhost_node_ports: (config.node_port_addresses).serves(localhost, &Default::default()),
         watches_handshakes: config.node_ejection,
-        opens_forward_chain: !config.is_nftables_mode,
         pod_ranges: config.cluster_cidrs.clone(),
     }
 }

@@ -16,6 +16,7 @@ use crate::config::{Config, SocketLb};
 use crate::datapath::attach::{Follower, Hooks, Report, TcPath};
 use crate::datapath::cgroup::Cgroup;
 use crate::datapath::conntrack::{Chore, Chores};
+use crate::datapath::iptables::{self, ForwardKeeper};
 use crate::datapath::nftables::Keeper;
 use crate::datapath::writer::{Cache, ServiceRows, Shortfall, Tables, Writer};
 use crate::datapath::{self, Datapath, Limits, LoadOptions, Maps, PinDir};
@@ -36,6 +37,7 @@ pub struct Kernel {
     /// Why the socket hooks have no cgroup, if they need one.
     pub cgroup_error: Option<String>,
     pub nftables: Keeper,
+    _forward_chain: Option<ForwardKeeper>,
     chores: Chores,
     pins: Arc<PinDir>,
     options: LoadOptions,
@@ -93,6 +95,12 @@ impl Kernel {
         if let Some(problem) = nftables.problem().filter(|_| datapath.is_upgrade()) {
             bail!("the earlier release keeps serving, since {problem}");
         }
+        let forward_chain = if config.is_nftables_mode {
+            iptables::remove_forward_accept().unwrap_or_else(|error| tracing::warn!("{error:#}"));
+            None
+        } else {
+            Some(ForwardKeeper::start(config.masquerade_mark)?)
+        };
         datapath.relieve_earlier_release()?;
         let hooks = Hooks::adopt(
             pins.clone(),
@@ -121,6 +129,7 @@ impl Kernel {
             datapath,
             cgroup_error,
             nftables,
+            _forward_chain: forward_chain,
             chores,
             pins,
             options,
@@ -209,7 +218,8 @@ impl Kernel {
         self.restore_pins()?;
         self.datapath = Datapath::load(&self.pins, options)?;
         self.writer.tables.rebind(&self.datapath.maps);
-        self.chores.send(Chore::Rebind(self.datapath.maps.clone().into()));
+        self.chores
+            .send(Chore::Rebind(self.datapath.maps.clone().into()));
         self.nftables.switch(self.datapath.programs.clone());
         self.follower.switch(self.datapath.programs.clone())?;
         self.datapath.finish_switch(&self.pins)
@@ -272,7 +282,11 @@ fn tc_path(config: &Config, maps: &Maps) -> Result<TcPath> {
     }
     let mut has_flows = false;
     maps.scan_flows(|flow| has_flows |= !flow.is_closed())?;
-    Ok(if has_flows { TcPath::Finishing } else { TcPath::Off })
+    Ok(if has_flows {
+        TcPath::Finishing
+    } else {
+        TcPath::Off
+    })
 }
 
 fn stats(maps: &Maps, limits: Limits) -> Result<KernelStats> {

@@ -20,7 +20,7 @@ use self::services::Services;
 use crate::admin;
 use crate::config::Config;
 use crate::datapath::attach::{self, Report};
-use crate::datapath::{self, Layout1, Maps, PinDir, handover, nftables};
+use crate::datapath::{self, Layout1, Maps, PinDir, handover, iptables, nftables};
 use crate::heap;
 use crate::http::{self, Health, HealthCheckPorts};
 use crate::metrics::{Metrics, SyncKind};
@@ -131,7 +131,8 @@ pub fn cleanup(config: &Config) -> Result<()> {
     }
     attach::detach_all(&pins)?;
     nftables::remove_all(&pins)?;
-    pins.clear()
+    pins.clear()?;
+    iptables::remove_forward_accept()
 }
 
 fn every(period: Duration) -> Interval {

@@ -70,7 +70,11 @@ impl Devices {
 
     pub fn hooks(&mut self, pin_dir: &Path) -> Result<Vec<DeviceHook>> {
         let mut found = Vec::new();
-        for (hook, _) in self.network.pod_devices().flat_map(|link| attach::device_programs(link.index)) {
+        for (hook, _) in self
+            .network
+            .pod_devices()
+            .flat_map(|link| attach::device_programs(link.index))
+        {
             let Hook::Device(index, direction) = hook else {
                 continue;
             };

@@ -33,7 +33,9 @@ struct Btf<'a> {
 }
 
 fn word(bytes: &[u8], at: u32) -> Option<u32> {
-    Some(u32::from_ne_bytes(*bytes.get(at as usize..)?.first_chunk()?))
+    Some(u32::from_ne_bytes(
+        *bytes.get(at as usize..)?.first_chunk()?,
+    ))
 }
 
 /// A type's kind and its number of members.
@@ -44,22 +46,30 @@ fn kind_and_count(info: u32) -> (u32, u32) {
 impl<'a> Btf<'a> {
     fn parse(bytes: &'a [u8]) -> Option<Self> {
         let body = bytes.get(word(bytes, 4)? as usize..)?;
-        let section = |at| body.get(word(bytes, at)? as usize..)?.get(..word(bytes, at + 4)? as usize);
+        let section = |at| {
+            body.get(word(bytes, at)? as usize..)?
+                .get(..word(bytes, at + 4)? as usize)
+        };
         let (types, strings) = (section(8)?, section(16)?);
         let (mut starts, mut start) = (Vec::new(), 0);
         while let Some(info) = word(types, start + 4) {
             starts.push(start);
             // Three words, and then what `linux/btf.h` gives each kind.
-            start += 12 + match kind_and_count(info) {
-                (1 | 14 | 17, _) => 4,
-                (3, _) => 12,
-                (STRUCT | UNION | 15 | 19, count) => 12 * count,
-                (6 | 13, count) => 8 * count,
-                (2 | 7..=12 | 16 | 18, _) => 0,
-                _ => return None,
-            };
+            start += 12
+                + match kind_and_count(info) {
+                    (1 | 14 | 17, _) => 4,
+                    (3, _) => 12,
+                    (STRUCT | UNION | 15 | 19, count) => 12 * count,
+                    (6 | 13, count) => 8 * count,
+                    (2 | 7..=12 | 16 | 18, _) => 0,
+                    _ => return None,
+                };
         }
-        Some(Self { types, strings, starts })
+        Some(Self {
+            types,
+            strings,
+            starts,
+        })
     }
 
     /// The name that the word at `at` of `types` refers to.
@@ -94,8 +104,14 @@ impl<'a> Btf<'a> {
     }
 
     fn offsets(&self) -> Option<Offsets> {
-        let [socket, net, netfilter, hook, device] =
-            ["sock_common", "net", "netns_nf", "nf_hook_ops", "net_device"].map(|name| self.structure(name));
+        let [socket, net, netfilter, hook, device] = [
+            "sock_common",
+            "net",
+            "netns_nf",
+            "nf_hook_ops",
+            "net_device",
+        ]
+        .map(|name| self.structure(name));
         let member = |structure: Option<u32>, name| self.member(structure?, name);
         // Before it became a member, the private data followed the structure, aligned.
         let after_device = word(self.types, device? + 8)?.next_multiple_of(32);

@@ -21,7 +21,9 @@ impl FlowTable {
     pub fn scan(&self, mut visit: impl FnMut(u32, &Flow)) -> io::Result<()> {
         self.0.scan_as(Access::Locked, |index, bucket| {
             let bucket: Bucket = pod_read_unaligned(bucket);
-            bucket.iter().for_each(|flow| visit(pod_read_unaligned(index), flow));
+            bucket
+                .iter()
+                .for_each(|flow| visit(pod_read_unaligned(index), flow));
         })
     }
 
@@ -32,6 +34,10 @@ impl FlowTable {
     }
 
     pub(super) fn empty(&self, index: u32) -> io::Result<()> {
-        (self.0).put_as(Access::Locked, bytes_of(&index), bytes_of(&Bucket::default()))
+        (self.0).put_as(
+            Access::Locked,
+            bytes_of(&index),
+            bytes_of(&Bucket::default()),
+        )
     }
 }

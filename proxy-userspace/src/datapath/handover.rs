@@ -71,7 +71,9 @@ pub(super) fn awaits_answer(flow: &Flow) -> bool {
     flow.protocol == TCP && !flow.is_answered() && super::now().since(flow.opened) < SECOND
 }
 
-pub(super) fn await_handshakes(mut any_under_way: impl FnMut() -> io::Result<bool>) -> io::Result<()> {
+pub(super) fn await_handshakes(
+    mut any_under_way: impl FnMut() -> io::Result<bool>,
+) -> io::Result<()> {
     let deadline = Instant::now() + HANDSHAKE_PATIENCE;
     // Each check follows a pause, in which programs that missed the lease have finished.
     loop {
@@ -135,7 +137,13 @@ impl<'a> Handover<'a> {
 
     /// Replaces the entry that conntrack has for the flow under the tuple `known_as`.
     /// `leaves_as` is its last form, if the programs gave it one after netfilter.
-    pub fn move_flow(&mut self, flow: &Flow, known_as: &Tuple, leaves_as: Option<Tuple>, millis: u32) {
+    pub fn move_flow(
+        &mut self,
+        flow: &Flow,
+        known_as: &Tuple,
+        leaves_as: Option<Tuple>,
+        millis: u32,
+    ) {
         let original = flow.request(Form::Original);
         let moved = self.conntrack.take(known_as).and_then(|old| {
             // The CNI may have masqueraded it.
@@ -144,17 +152,31 @@ impl<'a> Handover<'a> {
                 .or(onward.map(|old| old.flow.translated))
                 .unwrap_or(*known_as);
             let mark = old.map_or(0, |old| old.mark);
-            self.insert(&Translation { original, translated }, mark, millis)
+            self.insert(
+                &Translation {
+                    original,
+                    translated,
+                },
+                mark,
+                millis,
+            )
         });
         self.note(moved);
     }
 
     pub fn insert(&mut self, flow: &Translation, mark: u32, millis: u32) -> io::Result<()> {
-        if let Some(markers) = self.markers.as_ref().filter(|_| flow.original.protocol != TCP) {
+        if let Some(markers) = self
+            .markers
+            .as_ref()
+            .filter(|_| flow.original.protocol != TCP)
+        {
             markers.mark(&flow.original)?;
         }
         for _ in 1..INSERT_TRIES {
-            match self.conntrack.insert_established(flow, mark, millis / SECOND) {
+            match self
+                .conntrack
+                .insert_established(flow, mark, millis / SECOND)
+            {
                 Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
                     self.conntrack.take(&flow.original)?;
                     self.conntrack.take(&flow.translated.reversed())?;
@@ -162,7 +184,8 @@ impl<'a> Handover<'a> {
                 outcome => return outcome,
             }
         }
-        self.conntrack.insert_established(flow, mark, millis / SECOND)
+        self.conntrack
+            .insert_established(flow, mark, millis / SECOND)
     }
 
     pub fn note(&mut self, moved: io::Result<()>) {
@@ -177,7 +200,10 @@ impl<'a> Handover<'a> {
         self.signals.end_lease(Signal::HoldAll)?;
         tracing::info!("handed {} open flows to conntrack", self.moved);
         if let Some(cause) = self.failures.first() {
-            tracing::warn!("conntrack refused {} flows, which will break: {cause}", self.failures.len());
+            tracing::warn!(
+                "conntrack refused {} flows, which will break: {cause}",
+                self.failures.len()
+            );
         }
         Ok(())
     }

@@ -69,7 +69,11 @@ impl Datapath {
                 pins.path().display()
             )
         })?;
-        let sizes = sizes(&pinned, options, earlier.as_ref().map(Layout1::flow_capacity))?;
+        let sizes = sizes(
+            &pinned,
+            options,
+            earlier.as_ref().map(Layout1::flow_capacity),
+        )?;
         let is_kept = |name: &str| {
             pinned
                 .get(name)
@@ -99,7 +103,10 @@ impl Datapath {
         for (name, map) in made() {
             pins.pin(map.fd(), &pins.path().join(name))?;
         }
-        Ok(Self { earlier, ..datapath })
+        Ok(Self {
+            earlier,
+            ..datapath
+        })
     }
 
     /// Loads the programs with maps of their own, and pins nothing.

@@ -46,12 +46,14 @@ impl<K: Pod, V: Pod> Map<K, V> {
     /// Each CPU's value in a per-CPU map.
     pub fn get_per_cpu(&self, key: &K) -> io::Result<Vec<V>> {
         let mut values = vec![V::zeroed(); self.raw.values_per_key];
-        self.raw.get_as(Access::Plain, bytes_of(key), cast_slice_mut(&mut values))?;
+        self.raw
+            .get_as(Access::Plain, bytes_of(key), cast_slice_mut(&mut values))?;
         Ok(values)
     }
 
     pub fn put(&self, key: &K, value: &V) -> io::Result<()> {
-        self.raw.put_as(Access::Plain, bytes_of(key), bytes_of(value))
+        self.raw
+            .put_as(Access::Plain, bytes_of(key), bytes_of(value))
     }
 
     /// Does nothing if the entry isn't there.

@@ -153,7 +153,11 @@ impl Maps {
 
     /// The conntrack path's share of [`Outcome::Translated`].
     pub fn conntrack_count(&self) -> io::Result<u64> {
-        Ok(self.outcomes.get_per_cpu(&CONNTRACK_SHARE_SLOT)?.iter().sum())
+        Ok(self
+            .outcomes
+            .get_per_cpu(&CONNTRACK_SHARE_SLOT)?
+            .iter()
+            .sum())
     }
 
     /// Shows `visit` each of the tc path's flows that has not expired.
@@ -169,7 +173,8 @@ impl Maps {
     /// Removes the affinities that have expired. The programs ignore them, but never remove them.
     pub fn sweep_affinity(&self) -> io::Result<()> {
         let (affinity, mut expired) = (&self.affinity, Vec::new());
-        affinity.scan(|key, entry| expired.extend((!entry.is_live(super::now())).then_some(key)))?;
+        affinity
+            .scan(|key, entry| expired.extend((!entry.is_live(super::now())).then_some(key)))?;
         for key in expired {
             // Its client may have come back since the scan.
             if (affinity.get(&key)?).is_some_and(|entry| !entry.is_live(super::now())) {
@@ -182,14 +187,23 @@ impl Maps {
     /// The name, entries and capacity of each table that can fill up.
     pub fn usage(&self) -> io::Result<Vec<(&'static str, u64, u32)>> {
         const COUNTED: [&str; 6] = [
-            "services", "backends", "members", "ranges", "affinity", "interfaces",
+            "services",
+            "backends",
+            "members",
+            "ranges",
+            "affinity",
+            "interfaces",
         ];
         let mut usage = Vec::new();
         for (name, map) in self.named().filter(|(name, _)| COUNTED.contains(name)) {
             let mut entries = 0;
             map.scan(|_, _| entries += 1)?;
             // The metrics know this table by its first name.
-            let name = if name == "interfaces" { "devices" } else { name };
+            let name = if name == "interfaces" {
+                "devices"
+            } else {
+                name
+            };
             usage.push((name, entries, map.capacity));
         }
         // The others soon end, so a table that is full of them is no concern.

@@ -77,7 +77,11 @@ impl PinDir {
 
     /// Unpins the maps, and removes the folder unless it holds anything else.
     pub fn clear(self) -> Result<()> {
-        for name in RETIRED.iter().chain(Maps::NAMES.iter().rev()).chain(&[STAGED]) {
+        for name in RETIRED
+            .iter()
+            .chain(Maps::NAMES.iter().rev())
+            .chain(&[STAGED])
+        {
             let path = self.path.join(name);
             remove_if_present(&path).with_context(|| format!("can't remove {}", path.display()))?;
         }

@@ -59,7 +59,9 @@ pub struct Programs(Arc<BTreeMap<Program, (OwnedFd, u32)>>);
 impl Programs {
     pub(super) fn load(object: &mut Ebpf) -> Result<Self> {
         let mut found: BTreeMap<_, _> = object.programs_mut().collect();
-        let waiting = Program::ALL.iter().map(|program| (*program, found.remove(program.name())));
+        let waiting = Program::ALL
+            .iter()
+            .map(|program| (*program, found.remove(program.name())));
         let waiting = Mutex::new(waiting);
         let load_some = || {
             let next = || waiting.lock().expect("no holder panics").next();
@@ -68,7 +70,9 @@ impl Programs {
                 let context = || format!("the kernel won't load the program {}", program.name());
                 Ok((program, loaded.with_context(context)?))
             };
-            std::iter::from_fn(next).map(load).collect::<Vec<Result<_>>>()
+            std::iter::from_fn(next)
+                .map(load)
+                .collect::<Vec<Result<_>>>()
         };
         let loaded = std::thread::scope(|scope| {
             let threads = [(); LOADING_THREADS].map(|()| scope.spawn(load_some));

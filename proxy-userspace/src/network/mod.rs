@@ -69,7 +69,8 @@ impl Network {
     }
 
     fn bridge_of(&self, link: &Link) -> Option<&Link> {
-        self.link(link.controller?).filter(|above| above.kind == "bridge")
+        self.link(link.controller?)
+            .filter(|above| above.kind == "bridge")
     }
 
     /// A node that is itself a container has a veth for an uplink, told by its subnet.

@@ -89,7 +89,9 @@ impl Netlink {
     pub fn dump_encoded(&mut self, kind: u16, query: &[u8]) -> io::Result<Vec<Vec<u8>>> {
         for _ in 0..DUMP_TRIES {
             let mut payloads = Vec::new();
-            if self.exchange(kind, NLM_F_DUMP, query, |payload| payloads.push(payload.to_vec()))? {
+            if self.exchange(kind, NLM_F_DUMP, query, |payload| {
+                payloads.push(payload.to_vec())
+            })? {
                 return Ok(payloads);
             }
         }
@@ -97,7 +99,12 @@ impl Netlink {
     }
 
     /// For a list that is too long to keep, and that never stands still.
-    pub fn dump_each(&mut self, kind: u16, query: &[u8], visit: impl FnMut(&[u8])) -> io::Result<()> {
+    pub fn dump_each(
+        &mut self,
+        kind: u16,
+        query: &[u8],
+        visit: impl FnMut(&[u8]),
+    ) -> io::Result<()> {
         self.exchange(kind, NLM_F_DUMP, query, visit).map(drop)
     }
 
@@ -125,7 +132,9 @@ impl Netlink {
             match self.socket.recv(&mut datagram, libc::MSG_DONTWAIT) {
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => return result,
                 Err(error) => return result.and(Err(error)),
-                Ok(_) => result = result.and(self.read(&datagram, &mut true, &mut |_| ()).map(drop)),
+                Ok(_) => {
+                    result = result.and(self.read(&datagram, &mut true, &mut |_| ()).map(drop))
+                }
             }
         }
     }
@@ -176,9 +185,13 @@ impl Netlink {
                 continue;
             }
             *is_whole &= flags & NLM_F_DUMP_INTR == 0;
-            let code = payload.first_chunk().map_or(0, |code| i32::from_ne_bytes(*code));
+            let code = payload
+                .first_chunk()
+                .map_or(0, |code| i32::from_ne_bytes(*code));
             match kind {
-                NLMSG_DONE | NLMSG_ERROR if code < 0 => return Err(io::Error::from_raw_os_error(-code)),
+                NLMSG_DONE | NLMSG_ERROR if code < 0 => {
+                    return Err(io::Error::from_raw_os_error(-code));
+                }
                 NLMSG_DONE | NLMSG_ERROR => return Ok(true),
                 _ => visit(payload),
             }

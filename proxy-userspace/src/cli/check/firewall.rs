@@ -150,9 +150,7 @@ fn diverting_rules(chains: &[Chain]) -> Vec<(&Chain, usize, &Rule)> {
 
 pub fn conntrack(settings: &Conntrack) -> Result<Finding> {
     let Ok(&[max]) = sysctl("netfilter/nf_conntrack_max").as_deref() else {
-        return Ok(Finding::ok(
-            "not loaded yet",
-        ));
+        return Ok(Finding::ok("not loaded yet"));
     };
     let used = sysctl("netfilter/nf_conntrack_count")?.iter().sum();
     Ok(judge_conntrack(used, max, host::conntrack_max(settings)))

@@ -76,9 +76,15 @@ pub fn run(config: &Config) -> Findings {
         ("routes", routing::routes(config)),
         ("kube-proxy-rules", chains().map(firewall::kube_proxy_rules)),
         ("kube-ipvs0", neighbours::ipvs_device()),
-        ("forward-policy", chains().map(|chains| firewall::forward_policy(chains, config))),
+        (
+            "forward-policy",
+            chains().map(|chains| firewall::forward_policy(chains, config)),
+        ),
         ("host-firewall", chains().map(firewall::early_filters)),
-        ("dnat-rules", chains().and_then(|chains| firewall::dnat_rules(chains, config))),
+        (
+            "dnat-rules",
+            chains().and_then(|chains| firewall::dnat_rules(chains, config)),
+        ),
         ("other-programs", neighbours::other_programs(config)),
         ("ingress-qdisc", neighbours::ingress_qdiscs()),
         ("nfs-smb", machine::network_mounts()),

@@ -159,7 +159,12 @@ pub fn ingress_qdiscs() -> Result<Finding> {
         return Ok(Finding::ok("with tcx, the proxy needs no qdisc"));
     }
     let mut devices = Devices::read()?;
-    let mut taken = Vec::from_iter(clsact::qdiscs(&mut devices.netlink)?.into_iter().filter(|(_, kind)| kind == "ingress").map(|(device, _)| device));
+    let mut taken = Vec::from_iter(
+        clsact::qdiscs(&mut devices.netlink)?
+            .into_iter()
+            .filter(|(_, kind)| kind == "ingress")
+            .map(|(device, _)| device),
+    );
     taken.retain(|index| {
         devices
             .network

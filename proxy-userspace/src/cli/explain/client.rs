@@ -90,7 +90,14 @@ impl Client {
         protocol: u8,
         (address, frontend): &(SocketAddr, Frontend),
     ) -> Option<&'static str> {
-        let of_frontend = policy::socket_obstacle(&proxy_common::service::FrontendKey::new(proxy_common::net::TCP, (address.ip().into(), address.port())), frontend, settings);
+        let of_frontend = policy::socket_obstacle(
+            &proxy_common::service::FrontendKey::new(
+                proxy_common::net::TCP,
+                (address.ip().into(), address.port()),
+            ),
+            frontend,
+            settings,
+        );
         let obstacles = [
             (protocol != TCP, "only TCP takes the socket shortcut"),
             (

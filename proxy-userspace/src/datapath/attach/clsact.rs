@@ -223,7 +223,10 @@ pub fn qdiscs(netlink: &mut Netlink) -> io::Result<Vec<(u32, String)>> {
 /// The hooks on which an earlier agent has left its filter.
 pub(super) fn our_hooks(netlink: &mut Netlink) -> io::Result<Vec<Hook>> {
     let mut hooks = Vec::new();
-    for (device, _) in qdiscs(netlink)?.into_iter().filter(|(_, kind)| kind == "clsact") {
+    for (device, _) in qdiscs(netlink)?
+        .into_iter()
+        .filter(|(_, kind)| kind == "clsact")
+    {
         for direction in Direction::BOTH {
             let is_ours = attached_program(netlink, device, direction)?.is_some();
             hooks.extend(is_ours.then_some(Hook::Device(device, direction)));

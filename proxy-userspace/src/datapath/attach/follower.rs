@@ -156,7 +156,10 @@ impl State {
             let mut device = network.device(link, &self.detect);
             device.takes_flows = takes_flows(link.index).into();
             has_unmarked_flows |= device.takes_flows != 0
-                && self.devices.get(&link.index).is_none_or(|old| old.takes_flows == 0)
+                && self
+                    .devices
+                    .get(&link.index)
+                    .is_none_or(|old| old.takes_flows == 0)
                 && !self.is_younger_than(link.index, MARKED_AGE);
             devices.insert(link.index, device);
         }
@@ -173,13 +176,19 @@ impl State {
             network = Network::read(&mut self.netlink)?;
             self.metrics
                 .note_repairs("map_entry", "interfaces", self.devices.audit()?);
-            self.with_foreign_filters = neighbours::with_foreign_filters(&mut self.netlink, &network)?;
-            let appeared = |index| (self.appeared.get(&index).copied()).unwrap_or(Some(Instant::now()));
+            self.with_foreign_filters =
+                neighbours::with_foreign_filters(&mut self.netlink, &network)?;
+            let appeared =
+                |index| (self.appeared.get(&index).copied()).unwrap_or(Some(Instant::now()));
             self.appeared = (network.pod_devices())
                 .map(|link| (link.index, appeared(link.index)))
                 .collect();
         }
-        let wanted = self.appeared.keys().copied().filter(|device| self.wants(*device));
+        let wanted = self
+            .appeared
+            .keys()
+            .copied()
+            .filter(|device| self.wants(*device));
         let Round {
             reattached,
             repinned,

@@ -18,8 +18,8 @@ use self::link::PinnedLink;
 use crate::datapath::cgroup::Cgroup;
 use crate::datapath::sys::{self, AttachType, Target};
 use crate::datapath::{PinDir, Program, Programs};
-use crate::network::netlink::Netlink;
 use crate::network::Network;
+use crate::network::netlink::Netlink;
 
 /// A place where a program runs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -182,7 +182,9 @@ impl Hooks {
     /// Whether the device has a program of ours, of any age.
     fn is_on(&self, device: u32) -> bool {
         device_programs(device).iter().any(|(hook, _)| {
-            self.links.contains_key(hook) || self.served.contains(hook) || self.inherited.contains(hook)
+            self.links.contains_key(hook)
+                || self.served.contains(hook)
+                || self.inherited.contains(hook)
         })
     }
 

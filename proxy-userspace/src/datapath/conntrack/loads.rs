@@ -30,7 +30,10 @@ pub fn recount(conntrack: &mut Conntrack, maps: &Maps) -> io::Result<bool> {
     };
     maps.scan_flows(|flow| {
         if flow.counted != 0 {
-            count(MemberKey::new(flow.service_port, flow.request(Form::Translated).to()));
+            count(MemberKey::new(
+                flow.service_port,
+                flow.request(Form::Translated).to(),
+            ));
         }
     })?;
     let mut frontends = Frontends::new(maps)?;
@@ -46,7 +49,10 @@ pub fn recount(conntrack: &mut Conntrack, maps: &Maps) -> io::Result<bool> {
         Ok(())
     })?;
 
-    for (key, (before, found)) in counts.into_iter().filter(|(_, (before, found))| before != found) {
+    for (key, (before, found)) in counts
+        .into_iter()
+        .filter(|(_, (before, found))| before != found)
+    {
         // The programs have gone on counting meanwhile.
         if let Some(now) = maps.loads.get(&key)? {
             let connections = (now.connections.saturating_add(found)).saturating_sub(before);

@@ -33,7 +33,9 @@ impl Markers {
         let (key, lifetime) = (MarkerKey::of(request, 0), timeouts.marker_lifetime());
         let old: Marker = bytemuck::cast(self.slots.get(&key.index)?.unwrap_or_default());
         old.with(key, datapath::now(), lifetime, lifetime)
-            .map_or(Ok(()), |new| self.slots.put(&key.index, &bytemuck::cast(new)))
+            .map_or(Ok(()), |new| {
+                self.slots.put(&key.index, &bytemuck::cast(new))
+            })
     }
 
     /// Marks every UDP flow to a ClusterIP, or straight to a backend.

@@ -112,7 +112,11 @@ impl Conntrack {
         let filtered = |protocol| {
             let number = nested(CTA_TUPLE_PROTO, &[plain(CTA_PROTO_NUM, &[protocol])]);
             let flags = plain(CTA_FILTER_ORIG_FLAGS, &FILTER_BY_PROTOCOL.to_ne_bytes());
-            let filter = [nested(CTA_TUPLE_ORIG, &[number]), nested(CTA_FILTER, &[flags])].concat();
+            let filter = [
+                nested(CTA_TUPLE_ORIG, &[number]),
+                nested(CTA_FILTER, &[flags]),
+            ]
+            .concat();
             [libc::AF_INET, libc::AF_INET6]
                 .map(|family| [&[family as u8, 0, 0, 0], &filter[..]].concat())
                 .to_vec()
@@ -120,7 +124,11 @@ impl Conntrack {
         let mut result = Ok(());
         for query in protocol.map_or(vec![vec![0; 4]], filtered) {
             self.0.dump_each(GET, &query, |payload| {
-                if let Some(entry) = payload.get(4..).and_then(read_entry).filter(|_| result.is_ok()) {
+                if let Some(entry) = payload
+                    .get(4..)
+                    .and_then(read_entry)
+                    .filter(|_| result.is_ok())
+                {
                     result = visit(entry);
                 }
             })?;
@@ -164,7 +172,12 @@ impl Conntrack {
     }
 
     /// Adds a connection that is under way, and that lasts for `seconds` if it stays idle.
-    pub fn insert_established(&mut self, flow: &Translation, mark: u32, seconds: u32) -> io::Result<()> {
+    pub fn insert_established(
+        &mut self,
+        flow: &Translation,
+        mark: u32,
+        seconds: u32,
+    ) -> io::Result<()> {
         let tcp = [
             plain(CTA_PROTOINFO_TCP_STATE, &[TCP_ESTABLISHED]),
             plain(CTA_PROTOINFO_TCP_FLAGS_ORIGINAL, &[BE_LIBERAL; 2]),
@@ -250,14 +263,17 @@ fn translation(kind: u16, (ip, port): (Ip, u16)) -> Vec<u8> {
 
 fn read_entry(attributes: &[u8]) -> Option<Entry> {
     let number = |kind| array(attributes, kind).map_or(0, u32::from_be_bytes);
-    let tcp = attribute(attributes, CTA_PROTOINFO).and_then(|info| attribute(info, CTA_PROTOINFO_TCP));
+    let tcp =
+        attribute(attributes, CTA_PROTOINFO).and_then(|info| attribute(info, CTA_PROTOINFO_TCP));
     Some(Entry {
         flow: Translation {
             original: read_tuple(attribute(attributes, CTA_TUPLE_ORIG)?)?,
             translated: read_tuple(attribute(attributes, CTA_TUPLE_REPLY)?)?.reversed(),
         },
         is_answered: number(CTA_STATUS) & STATUS_SEEN_REPLY != 0,
-        tcp_state: tcp.and_then(|tcp| array(tcp, CTA_PROTOINFO_TCP_STATE)).map(|[state]| state),
+        tcp_state: tcp
+            .and_then(|tcp| array(tcp, CTA_PROTOINFO_TCP_STATE))
+            .map(|[state]| state),
         seconds_left: number(CTA_TIMEOUT),
         mark: number(CTA_MARK),
         id: array(attributes, CTA_ID)?,
@@ -270,8 +286,7 @@ fn read_tuple(attributes: &[u8]) -> Option<Tuple> {
     let protocol = attribute(attributes, CTA_TUPLE_PROTO)?;
     let end = |offset| {
         let v4 = array::<4>(addresses, CTA_IP_V4_SRC + offset).map(IpAddr::from);
-        let ip =
-            v4.or_else(|| array::<16>(addresses, CTA_IP_V6_SRC + offset).map(IpAddr::from))?;
+        let ip = v4.or_else(|| array::<16>(addresses, CTA_IP_V6_SRC + offset).map(IpAddr::from))?;
         let port = u16::from_be_bytes(array(protocol, CTA_PROTO_SRC_PORT + offset)?);
         Some((ip.into(), port))
     };

@@ -34,7 +34,12 @@ pub fn remove_udp(
 /// Removes the entries of unanswered SYNs that were never translated, or that went to an
 /// ejected node. The SYN is then decided afresh when it is sent again.
 pub fn remove_doomed_handshakes(conntrack: &mut Conntrack, maps: &Maps) -> io::Result<()> {
-    let ejected: HashSet<_> = maps.ejected.entries()?.into_iter().map(|(node, _)| node).collect();
+    let ejected: HashSet<_> = maps
+        .ejected
+        .entries()?
+        .into_iter()
+        .map(|(node, _)| node)
+        .collect();
     let mut unreachable = HashSet::<Ip>::new();
     if !ejected.is_empty() {
         maps.backends.scan(|_, backend| {

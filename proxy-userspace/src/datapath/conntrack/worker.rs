@@ -120,7 +120,8 @@ impl Worker {
         let mut pass = due.map(|(_, pass)| pass).unwrap_or_default();
         pass.add(new);
         if new.all || !new.udp.is_empty() {
-            let (_, again) = (self.again).get_or_insert_with(|| (now + SECOND_PASS, Pass::default()));
+            let (_, again) =
+                (self.again).get_or_insert_with(|| (now + SECOND_PASS, Pass::default()));
             again.add(new);
         }
         pass.make(&self.maps)

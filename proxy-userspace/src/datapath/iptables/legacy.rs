@@ -66,7 +66,8 @@ pub fn converge(family: Family, wanted: &[Rule], lock_patience: Duration) -> Res
         Replacement::new(&table, &edit, wanted).commit(&table)?;
         Ok(true)
     });
-    wrote.context("the table was refused; it needs the modules xt_comment, xt_mark and xt_conntrack")
+    wrote
+        .context("the table was refused; it needs the modules xt_comment, xt_mark and xt_conntrack")
 }
 
 fn retrying<T>(mut attempt: impl FnMut() -> io::Result<T>) -> io::Result<T> {
@@ -84,7 +85,13 @@ fn retrying<T>(mut attempt: impl FnMut() -> io::Result<T>) -> io::Result<T> {
 fn lock(patience: Duration) -> Result<Option<File>> {
     let path = env::var_os("XTABLES_LOCKFILE").filter(|path| !path.is_empty());
     let path = path.unwrap_or_else(|| "/run/xtables.lock".into());
-    let create = || File::options().append(true).create(true).mode(0o600).open(&path);
+    let create = || {
+        File::options()
+            .append(true)
+            .create(true)
+            .mode(0o600)
+            .open(&path)
+    };
     let Ok(file) = File::open(&path).or_else(|_| create()) else {
         return Ok(None);
     };
@@ -128,7 +135,10 @@ struct Replacement {
 impl Replacement {
     fn new(table: &Table, edit: &Edit, wanted: &[Rule]) -> Self {
         let forward_at = table.info.first_entries[FORWARD] as usize;
-        let first = table.entries().take_while(|e| e.offset < forward_at).count();
+        let first = table
+            .entries()
+            .take_while(|e| e.offset < forward_at)
+            .count();
         let (mut bytes, mut origins, mut jumps) = (Vec::new(), Vec::new(), Vec::new());
         // By old offset: where what led to that entry leads now, and where the entry itself is.
         let (mut arrivals, mut places) = (HashMap::new(), HashMap::new());
@@ -145,13 +155,18 @@ impl Replacement {
                 continue;
             }
             places.insert(entry.offset, bytes.len() as u32);
-            jumps.extend(entry.jump().map(|to| (bytes.len() + entry.verdict_at(), to)));
+            jumps.extend(
+                entry
+                    .jump()
+                    .map(|to| (bytes.len() + entry.verdict_at(), to)),
+            );
             bytes.extend(entry.bytes);
             origins.push(Some(index));
         }
 
         // An offset that leads nowhere is left for the kernel to refuse.
-        let moved = |map: &HashMap<usize, u32>, old| map.get(&old).copied().unwrap_or(i32::MAX as u32);
+        let moved =
+            |map: &HashMap<usize, u32>, old| map.get(&old).copied().unwrap_or(i32::MAX as u32);
         for (verdict_at, to) in jumps {
             bytes[verdict_at..][..4].copy_from_slice(&moved(&arrivals, to).to_ne_bytes());
         }

@@ -90,7 +90,9 @@ impl Chain {
             .filter_map(|payload| attribute(payload.get(4..)?, ELEMENTS))
             .flat_map(|list| items(&list))
             .filter(|element| big_endian(element, FLAGS).unwrap_or(0) & INTERVAL_END == 0);
-        Ok(elements.filter_map(|element| value(&element, KEY)).collect())
+        Ok(elements
+            .filter_map(|element| value(&element, KEY))
+            .collect())
     }
 }
 

@@ -52,20 +52,58 @@ fn a(kind: u16, v: &[u8]) -> Vec<u8> {
     b.resize(b.len().next_multiple_of(4), 0);
     b
 }
-fn t(kind: u16, v: &str) -> Vec<u8> { a(kind, format!("{v}\0").as_bytes()) }
+fn t(kind: u16, v: &str) -> Vec<u8> {
+    a(kind, format!("{v}\0").as_bytes())
+}
 fn write(chain: &Chain, rules: &[listing::Rule], edit: &Edit, wanted: &[Rule]) -> io::Result<()> {
-    let m = |kind: u16, flags: u16, p: Vec<u8>| [bytemuck::bytes_of(&[16 + p.len() as u32, bytemuck::cast([kind, flags | 1]), 0, 0]), &p[..]].concat();
+    let m = |kind: u16, flags: u16, p: Vec<u8>| {
+        [
+            bytemuck::bytes_of(&[16 + p.len() as u32, bytemuck::cast([kind, flags | 1]), 0, 0]),
+            &p[..],
+        ]
+        .concat()
+    };
     let head = [vec![chain.family, 0, 0, 0], t(1, TABLE), t(2, CHAIN)].concat();
     let e = |n: &str, d: Vec<u8>| a(1, &[t(1, n), a(2, &d)].concat());
     let mut out = m(16, 0, vec![0, 0, 0, 10]);
     for rule in wanted {
-        let mut l: Vec<u8> = rule.matches().iter().flat_map(|x| e("match", [t(1, x.name), a(2, &u32::from(x.revision).to_be_bytes()), a(3, &x.data)].concat())).collect();
+        let mut l: Vec<u8> = rule
+            .matches()
+            .iter()
+            .flat_map(|x| {
+                e(
+                    "match",
+                    [
+                        t(1, x.name),
+                        a(2, &u32::from(x.revision).to_be_bytes()),
+                        a(3, &x.data),
+                    ]
+                    .concat(),
+                )
+            })
+            .collect();
         l.extend(e("counter", vec![]));
-        l.extend(e("immediate", [a(1, &[0; 4]), a(2, &a(2, &a(1, &1u32.to_be_bytes())))].concat()));
-        let (f, p) = match rules.get(edit.insert_at) { Some(r) => (0, a(6, &r.handle.to_be_bytes())), None => (0x800, vec![]) };
-        out.extend(m(10 << 8 | 6, 0x404 | f, [head.clone(), p, a(4, &l)].concat()));
+        l.extend(e(
+            "immediate",
+            [a(1, &[0; 4]), a(2, &a(2, &a(1, &1u32.to_be_bytes())))].concat(),
+        ));
+        let (f, p) = match rules.get(edit.insert_at) {
+            Some(r) => (0, a(6, &r.handle.to_be_bytes())),
+            None => (0x800, vec![]),
+        };
+        out.extend(m(
+            10 << 8 | 6,
+            0x404 | f,
+            [head.clone(), p, a(4, &l)].concat(),
+        ));
     }
-    for i in &edit.remove { out.extend(m(10 << 8 | 8, 4, [head.clone(), a(3, &rules[*i].handle.to_be_bytes())].concat())); }
+    for i in &edit.remove {
+        out.extend(m(
+            10 << 8 | 8,
+            4,
+            [head.clone(), a(3, &rules[*i].handle.to_be_bytes())].concat(),
+        ));
+    }
     out.extend(m(17, 0, vec![0, 0, 0, 10]));
     let s = netlink_sys::Socket::new(12)?;
     s.send(&out, 0).map(drop)

@@ -73,7 +73,10 @@ fn ensure() -> bool {
 fn a_node_without_a_forward_chain_is_left_alone() {
     private_network();
     run("iptables-nft -A INPUT -j ACCEPT", "");
-    run("nft add table ip6 filter ; add chain ip6 filter FORWARD", "");
+    run(
+        "nft add table ip6 filter ; add chain ip6 filter FORWARD",
+        "",
+    );
     run("iptables-legacy -w -t nat -S", "");
     let before = run("nft list ruleset", "");
     assert!(!ensure());

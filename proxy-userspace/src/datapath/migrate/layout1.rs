@@ -110,19 +110,27 @@ impl Layout1 {
 
     fn taken_slots(&self) -> io::Result<Vec<(u32, Slot)>> {
         let mut slots = Vec::new();
-        (self.flows).scan(|index, slot| slots.extend((slot.kind != FREE).then_some((index, slot))))?;
+        (self.flows)
+            .scan(|index, slot| slots.extend((slot.kind != FREE).then_some((index, slot))))?;
         Ok(slots)
     }
 
     /// Afterwards the old programs translate nothing, and leave every packet to netfilter.
     pub fn hand_over(&self, markers: Option<Markers>) -> Result<()> {
         // With an empty prefilter, they take no address for a Service's.
-        for (index, _) in self.prefilter.entries()?.into_iter().filter(|(_, word)| *word != 0) {
+        for (index, _) in self
+            .prefilter
+            .entries()?
+            .into_iter()
+            .filter(|(_, word)| *word != 0)
+        {
             self.prefilter.put(&index, &0)?;
         }
         handover::await_handshakes(|| {
             let slots = self.taken_slots()?;
-            Ok(slots.iter().any(|(_, slot)| handover::awaits_answer(&slot.flow())))
+            Ok(slots
+                .iter()
+                .any(|(_, slot)| handover::awaits_answer(&slot.flow())))
         })?;
         let mut slots = self.taken_slots()?;
         if slots.is_empty() {
@@ -141,7 +149,12 @@ impl Layout1 {
         handover.finish()
     }
 
-    fn move_slot(&self, handover: &mut Handover, index: u32, timeouts: &Timeouts) -> io::Result<()> {
+    fn move_slot(
+        &self,
+        handover: &mut Handover,
+        index: u32,
+        timeouts: &Timeouts,
+    ) -> io::Result<()> {
         let Some(slot) = self.flows.get(&index)?.filter(|slot| slot.kind != FREE) else {
             return Ok(());
         };
@@ -176,17 +189,27 @@ impl Layout1 {
                 handover.move_flow(&flow, &original, Some(leaves_as), millis);
             }
             OUTGOING => {
-                let moved = handover.conntrack.take(&original.reversed()).and_then(|old| {
-                    let own = old.filter(|old| old.flow.translated == original);
-                    let original = own.map_or(original, |old| old.flow.original);
-                    let mark = old.map_or(0, |old| old.mark);
-                    handover.insert(&Translation { original, translated }, mark, millis)
-                });
+                let moved = handover
+                    .conntrack
+                    .take(&original.reversed())
+                    .and_then(|old| {
+                        let own = old.filter(|old| old.flow.translated == original);
+                        let original = own.map_or(original, |old| old.flow.original);
+                        let mark = old.map_or(0, |old| old.mark);
+                        handover.insert(
+                            &Translation {
+                                original,
+                                translated,
+                            },
+                            mark,
+                            millis,
+                        )
+                    });
                 handover.note(moved);
             }
             _ => {
-                let leaves_as =
-                    (slot.masquerade_port != 0).then(|| slot.masqueraded(slot.masquerade_port as u16));
+                let leaves_as = (slot.masquerade_port != 0)
+                    .then(|| slot.masqueraded(slot.masquerade_port as u16));
                 handover.move_flow(&flow, &translated, leaves_as, millis);
             }
         }

@@ -116,7 +116,10 @@ impl<'a> Batch<'a> {
         }
         for chain in chains {
             for rule in &chain.rules {
-                let rule = [string(RULE_CHAIN, &chain.name), nested(RULE_EXPRESSIONS, rule)];
+                let rule = [
+                    string(RULE_CHAIN, &chain.name),
+                    nested(RULE_EXPRESSIONS, rule),
+                ];
                 self = self.push(libc::NFT_MSG_NEWRULE, NLM_F_CREATE | NLM_F_APPEND, &rule);
             }
         }

@@ -32,7 +32,11 @@ impl Field {
 
     const fn transport(offset: u32, len: u32) -> Self {
         let header = libc::NFT_PAYLOAD_TRANSPORT_HEADER;
-        Self { header, offset, len }
+        Self {
+            header,
+            offset,
+            len,
+        }
     }
 
     pub const fn source(family: Family) -> Self {
@@ -41,7 +45,11 @@ impl Field {
             Family::V6 => (8, 16),
         };
         let header = libc::NFT_PAYLOAD_NETWORK_HEADER;
-        Self { header, offset, len }
+        Self {
+            header,
+            offset,
+            len,
+        }
     }
 
     pub const fn destination(family: Family) -> Self {
@@ -60,8 +68,8 @@ impl Field {
         }
     }
 
-    pub fn bytes(self) -> impl Iterator<Item = Self> {
-        (0..self.len).map(move |index| self.byte(index))
+    pub const fn size(self) -> usize {
+        self.len as usize
     }
 
     fn attributes(self) -> [Vec<u8>; 3] {
@@ -86,7 +94,8 @@ pub fn load(field: Field, to: Register) -> Expression {
     expression("payload", &attributes)
 }
 
-/// Leaves the checksums as they are, so the rules must put the old bytes back.
+/// Leaves the checksums as they are, so the rules must put the old bytes back. `field` must be
+/// a whole one: newer kernels end a rule that writes into the middle of an address.
 pub fn store(field: Field, from: Register) -> Expression {
     let attributes = [field.attributes().concat(), big_endian(5, from.0)];
     expression("payload", &attributes)
@@ -171,7 +180,10 @@ pub fn ask(program: BorrowedFd) -> Expression {
     let mut info = vec![0; INFO_LEN];
     info[..2].copy_from_slice(&MODE_DESCRIPTOR.to_ne_bytes());
     info[4..8].copy_from_slice(&program.as_raw_fd().to_ne_bytes());
-    expression("match", &[string(1, "bpf"), big_endian(2, 1), plain(3, &info)])
+    expression(
+        "match",
+        &[string(1, "bpf"), big_endian(2, 1), plain(3, &info)],
+    )
 }
 
 /// `code` is [`libc::NF_DROP`], [`libc::NF_ACCEPT`], or an `NFT_` verdict.

@@ -112,7 +112,10 @@ impl State {
             format!("the conntrack path is not serving, so neither are NodePorts and load balancers: {error:#}")
         });
         self.next_try = Instant::now() + RETRY_INTERVAL;
-        if let Some(problem) = problem.as_ref().filter(|_| *self.problem.borrow() != problem) {
+        if let Some(problem) = problem
+            .as_ref()
+            .filter(|_| *self.problem.borrow() != problem)
+        {
             tracing::error!("{problem}");
         }
         if self.problem.send_replace(problem.clone()).is_some() && problem.is_none() {

@@ -35,7 +35,8 @@ pub fn missing_modules() -> Vec<&'static str> {
             (reject, before, step::reject_with_reset()),
         ] {
             let rule = vec![registers.concat(), step];
-            let trial = table(family).add_chains(&[base_chain("trial", ("nat", hook, 0), vec![rule])]);
+            let trial =
+                table(family).add_chains(&[base_chain("trial", ("nat", hook, 0), vec![rule])]);
             // Without nat chains, every later trial would fail too.
             if !missing.contains(&"nft_chain_nat")
                 && !missing.contains(&module)

@@ -30,8 +30,6 @@ pub struct Options {
     pub localhost_node_ports: bool,
     /// Node ejection needs to see which handshakes are answered.
     pub watches_handshakes: bool,
-    /// iptables' FORWARD chain is to accept Services' packets, whatever its policy.
-    pub opens_forward_chain: bool,
     /// Most backends are in these, so they make the best guess.
     pub pod_ranges: Vec<IpNet>,
 }
@@ -133,13 +131,18 @@ impl Rules<'_> {
 
         let source = Field::source(self.family);
         let mut translate = vec![self.guess()];
-        for (index, byte) in source.bytes().chain(Field::SOURCE_PORT.bytes()).enumerate() {
+        let bytes = [source, Field::SOURCE_PORT]
+            .into_iter()
+            .flat_map(|field| (0..field.size()).map(move |byte| (field, byte)));
+        for (index, (field, byte)) in bytes.enumerate() {
             let flip = |bit: u8| {
+                let mut flipped = vec![0; field.size()];
+                flipped[byte] = 1 << bit;
                 vec![
                     self.ask(Program::NextBit),
-                    step::load(byte, FIRST),
-                    step::bitwise(&[u8::MAX], &[1 << bit]),
-                    step::store(byte, FIRST),
+                    step::load(field, FIRST),
+                    step::bitwise(&vec![u8::MAX; field.size()], &flipped),
+                    step::store(field, FIRST),
                 ]
             };
             let name = format!("byte-{index}");
@@ -160,7 +163,11 @@ impl Rules<'_> {
             step::set_mark(),
         ];
         translate.extend([
-            vec![self.ask(Program::ConfirmMasquerade), set_mark.concat(), dnat.clone()],
+            vec![
+                self.ask(Program::ConfirmMasquerade),
+                set_mark.concat(),
+                dnat.clone(),
+            ],
             vec![self.ask(Program::ConfirmDnat), dnat],
             vec![self.restore_source()],
         ]);
@@ -203,7 +210,11 @@ impl Rules<'_> {
 
     fn masquerade_chain(&self) -> Chain {
         let mark = self.options.masquerade_mark;
-        let ports = self.options.snat_ports.clone().map(RangeInclusive::into_inner);
+        let ports = self
+            .options
+            .snat_ports
+            .clone()
+            .map(RangeInclusive::into_inner);
         let rule = vec![
             step::meta(libc::NFT_META_MARK),
             step::has_any(&mark.to_ne_bytes()),
@@ -236,7 +247,8 @@ impl Rules<'_> {
         const ESTABLISHED_OR_RELATED: u32 = 0b110;
         const DNAT: u32 = 1 << 5;
         let accept_if = |load, test| vec![load, test, step::verdict(libc::NF_ACCEPT, None)];
-        let has = |key, bits: u32| accept_if(step::conntrack(key), step::has_any(&bits.to_ne_bytes()));
+        let has =
+            |key, bits: u32| accept_if(step::conntrack(key), step::has_any(&bits.to_ne_bytes()));
         let first_byte = step::load(Field::destination(Family::V4).byte(0), FIRST);
         let loopback = proxy_common::node::LOOPBACK_INDEX.to_ne_bytes();
         let rules = vec![

@@ -31,7 +31,11 @@ impl Table {
             Ok(()) => &[(TABLE, OWNER | PERSIST)][..],
             Err(_) => &[(OWNED_TABLE, OWNER), (TABLE, 0)],
         };
-        let table = |&(name, flags)| Self { family, name, flags };
+        let table = |&(name, flags)| Self {
+            family,
+            name,
+            flags,
+        };
         tables.iter().map(table).collect()
     }
 
@@ -48,8 +52,12 @@ impl Table {
     pub fn write(self, netlink: &mut Netlink, chains: &[Chain]) -> io::Result<()> {
         // Base chains are kept if they can be: a packet may miss both an old and a new one.
         // The kernel adds no base chain in the batch that changes a table's flags.
-        let in_place = (self.batch().add_table(self.flags).commit(netlink))
-            .and_then(|()| self.batch().remove_rules().add_chains(chains).commit(netlink));
+        let in_place = (self.batch().add_table(self.flags).commit(netlink)).and_then(|()| {
+            self.batch()
+                .remove_rules()
+                .add_chains(chains)
+                .commit(netlink)
+        });
         let wanted = chains.iter().map(|chain| chain.name.clone()).collect();
         if in_place.is_ok() && self.chain_names(netlink)? == wanted {
             return Ok(());
@@ -90,7 +98,11 @@ impl Table {
 
     /// Any table, to be read or removed.
     pub const fn named(family: Family, name: &'static str) -> Self {
-        Self { family, name, flags: 0 }
+        Self {
+            family,
+            name,
+            flags: 0,
+        }
     }
 
     pub fn remove(self, netlink: &mut Netlink) -> io::Result<()> {

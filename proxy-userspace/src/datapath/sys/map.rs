@@ -83,7 +83,13 @@ impl RawMap {
 
     /// # Safety
     /// `value` is zero, or the address of what `command` reads or writes there.
-    unsafe fn on_entry(&self, command: bpf_cmd, access: Access, key: &[u8], value: u64) -> io::Result<i32> {
+    unsafe fn on_entry(
+        &self,
+        command: bpf_cmd,
+        access: Access,
+        key: &[u8],
+        value: u64,
+    ) -> io::Result<i32> {
         assert_eq!(key.len(), self.key_size);
         // SAFETY: the key has the map's size, and the caller answers for the value.
         unsafe {
@@ -100,13 +106,21 @@ impl RawMap {
     pub fn get_as(&self, access: Access, key: &[u8], value: &mut [u8]) -> io::Result<bool> {
         assert_eq!(value.len(), self.entry_size());
         // SAFETY: the value has the map's size.
-        found(unsafe { self.on_entry(bpf_cmd::BPF_MAP_LOOKUP_ELEM, access, key, address_mut(value)) })
+        found(unsafe {
+            self.on_entry(
+                bpf_cmd::BPF_MAP_LOOKUP_ELEM,
+                access,
+                key,
+                address_mut(value),
+            )
+        })
     }
 
     pub fn put_as(&self, access: Access, key: &[u8], value: &[u8]) -> io::Result<()> {
         assert_eq!(value.len(), self.entry_size());
         // SAFETY: the value has the map's size.
-        unsafe { self.on_entry(bpf_cmd::BPF_MAP_UPDATE_ELEM, access, key, address(value)) }.map(drop)
+        unsafe { self.on_entry(bpf_cmd::BPF_MAP_UPDATE_ELEM, access, key, address(value)) }
+            .map(drop)
     }
 
     pub fn remove(&self, key: &[u8]) -> io::Result<bool> {

@@ -24,8 +24,8 @@ use std::io;
 use std::net::IpAddr;
 
 use ipnet::IpNet;
-use proxy_common::prefilter::FilterBit;
 use proxy_common::net::{Ip, UDP};
+use proxy_common::prefilter::FilterBit;
 use proxy_common::service::{BackendKey, ClusterIp, FrontendKey, Load, ServicePortId, Set};
 use smallvec::SmallVec;
 
@@ -219,7 +219,8 @@ impl Writer {
             );
         }
         for key in keys {
-            self.changed_udp.extend((key.protocol == UDP).then_some(key));
+            self.changed_udp
+                .extend((key.protocol == UDP).then_some(key));
             match self.claims.winner(key) {
                 Some(frontend) => {
                     self.tables.set_bit(frontend_bit(&key, &frontend))?;

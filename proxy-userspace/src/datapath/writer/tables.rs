@@ -3,8 +3,8 @@
 use std::io;
 use std::ops::RangeInclusive;
 
-use proxy_common::prefilter::{PREFILTER_WORDS, FilterBit};
 use proxy_common::net::{Ip, UDP};
+use proxy_common::prefilter::{FilterBit, PREFILTER_WORDS};
 use proxy_common::service::{
     Backend, BackendKey, ClusterIp, Frontend, FrontendKey, FrontendKind, Load, Member, MemberKey,
     RangeKey, ServicePortId, Set,

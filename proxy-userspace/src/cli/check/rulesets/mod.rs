@@ -46,7 +46,14 @@ impl Chain {
 /// The kubelet has chains that start with `KUBE-` too.
 pub fn is_kube_proxys(table: &str, chain: &str) -> bool {
     const PREFIXES: [&str; 8] = [
-        "SERVICES", "NODEPORTS", "FORWARD", "SVC-", "SVL-", "SEP-", "EXT-", "FW-",
+        "SERVICES",
+        "NODEPORTS",
+        "FORWARD",
+        "SVC-",
+        "SVL-",
+        "SEP-",
+        "EXT-",
+        "FW-",
     ];
     let rest = chain.strip_prefix("KUBE-").unwrap_or_default();
     table == "kube-proxy" || PREFIXES.iter().any(|prefix| rest.starts_with(prefix))
