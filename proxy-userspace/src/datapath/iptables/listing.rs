@@ -117,13 +117,15 @@ impl Rule {
         let attributes = payload.get(4..)?;
         let expression = |item: Vec<u8>| Expression {
             name: text(&item, NAME).unwrap_or_default(),
-            attributes: attribute(&item, DATA).unwrap_or_default(),
+            attributes: attribute(&item, DATA).unwrap_or_default().to_vec(),
         };
         let list = attribute(attributes, EXPRESSIONS).unwrap_or_default();
         Some(Self {
             handle: u64::from_be_bytes(*attribute(attributes, HANDLE)?.first_chunk()?),
             expressions: items(&list).into_iter().map(expression).collect(),
-            user_data: attribute(attributes, USER_DATA).unwrap_or_default(),
+            user_data: attribute(attributes, USER_DATA)
+                .unwrap_or_default()
+                .to_vec(),
         })
     }
 
@@ -159,7 +161,7 @@ impl Expression {
         const NAME: u16 = 1;
         const INFO: u16 = 3;
         (self.name == kind).then_some(())?;
-        text(&self.attributes, NAME).zip(attribute(&self.attributes, INFO))
+        text(&self.attributes, NAME).zip(attribute(&self.attributes, INFO).map(Vec::from))
     }
 
     pub fn number(&self, kind: u16) -> Option<u32> {
@@ -196,5 +198,5 @@ fn big_endian(attributes: &[u8], kind: u16) -> Option<u32> {
 
 fn value(attributes: &[u8], kind: u16) -> Option<Vec<u8>> {
     const VALUE: u16 = 1;
-    attribute(&attribute(attributes, kind)?, VALUE)
+    attribute(attribute(attributes, kind)?, VALUE).map(Vec::from)
 }
