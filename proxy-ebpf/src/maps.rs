@@ -65,7 +65,7 @@ pub static EJECTED: Table<NodeId, u8, 8192> = Table::new();
 pub static FLOW_TABLE: Array<Bucket, SET_AT_LOAD> = Array::new();
 /// Each word is a [`Marker`](proxy_common::flow::Marker).
 #[btf_map(name = "conntrack_flows")]
-pub static CONNTRACK_FLOWS: Array<u64, MARKERS> = Array::new();
+pub static CONNTRACK_FLOWS: Array<u64, MARKERS, { BPF_F_MMAPABLE as usize }> = Array::new();
 #[btf_map(name = "affinity")]
 pub static AFFINITY: Table<AffinityKey, Affinity> = Table::new();
 #[btf_map(name = "peers")]

@@ -1,6 +1,5 @@
 //! Requests get a backend, and replies get the Service's address back.
 
-use proxy_common::node::Device;
 use proxy_common::report::Outcome;
 use proxy_userspace::datapath::Program;
 use proxy_userspace::plan::Policy;
@@ -12,17 +11,15 @@ fn a_pod_reaches_a_cluster_ip_from_its_own_address() {
     each_case(Kind::ALL, |node, net, kind| {
         node.serve(&Service::of(net, 1));
         let connection = Connection::open(node, kind, net.pod(40_000), net.cluster_ip());
-        assert_eq!(connection.seen.ends(), (net.pod(40_000), net.backend(1)));
+        assert_eq!(
+            connection.translated.ends(),
+            (net.pod(40_000), net.backend(1))
+        );
         for len in [1, 2, 1399] {
-            let request = node.forward(&connection.request(ACK).carrying(len));
-            assert_eq!(request.ends(), connection.seen.ends());
-            // Routing and netfilter see the backend's address in both directions.
-            let reply = connection.reply(ACK).carrying(len);
-            assert_eq!(node.enter(&reply), reply);
-            assert_eq!(
-                node.leave(&reply).ends(),
-                (net.cluster_ip(), net.pod(40_000))
-            );
+            let request = node.translate(&connection.request(ACK).carrying(len));
+            assert_eq!(request.ends(), connection.translated.ends());
+            let reply = node.translate(&connection.reply(ACK).carrying(len));
+            assert_eq!(reply.ends(), (net.cluster_ip(), net.pod(40_000)));
         }
         assert_eq!(
             (node.count(Outcome::Translated), node.flows().len()),
@@ -38,58 +35,35 @@ fn a_backend_may_have_the_services_own_port() {
         backend.set_port(net.cluster_ip().port());
         node.serve(&Service::new(net, [backend]));
         let connection = Connection::open(node, kind, net.pod(40_000), net.cluster_ip());
-        assert_eq!(connection.seen.ends(), (net.pod(40_000), backend));
+        assert_eq!(connection.translated.ends(), (net.pod(40_000), backend));
     });
 }
 
 #[test]
-fn an_outsider_is_masqueraded_only_as_it_leaves() {
+fn netfilter_sees_the_backend_in_both_directions() {
     each_case(Kind::ALL, |node, net, kind| {
-        node.serve(&Service::of(net, 1));
-        for (client, frontend) in [
-            (net.outsider(40_000), net.node_port()),
-            (net.outsider(40_001), net.cluster_ip()),
-        ] {
-            let dialled = Packet::first(kind, client, frontend);
-            let inside = node.enter(&dialled);
-            assert_eq!(inside.ends(), (client, net.backend(1)));
-            let seen = node.leave(&inside);
-            assert_eq!(
-                (seen.from.ip(), seen.to),
-                (net.node(0).ip(), net.backend(1))
-            );
-            assert!(SNAT_PORTS.contains(&seen.from.port()));
-            assert_eq!(node.enter(&seen.answer()), inside.answer());
-            Connection { dialled, seen }.complete(node);
-        }
+        node.serve(&Service::new(net, [net.at(244, 6, 8080)]));
+        let connection = Connection::open(node, kind, net.pod(40_000), net.cluster_ip());
+        let (request, reply) = (connection.translated.bytes(), connection.reply(ACK).bytes());
+        assert_eq!(
+            node.pass(Program::Ingress, &connection.original.bytes()),
+            request
+        );
+        assert_eq!(node.pass(Program::Egress, &request), request);
+        assert_eq!(node.pass(Program::Ingress, &reply), reply);
     });
 }
 
 #[test]
-fn a_local_policy_keeps_the_outsiders_address() {
+fn a_local_policy_gives_only_this_nodes_backends() {
     each_case(Kind::ALL, |node, net, kind| {
+        let local = net.at(244, 6, 8080);
         node.serve(&Service {
             policy: Policy::Local,
-            ..Service::new(net, [net.pod(8080), net.backend(1)])
+            ..Service::new(net, [local, net.backend(1)])
         });
-        for client in (40_000..40_010).map(|port| net.outsider(port)) {
-            let connection = Connection::open(node, kind, client, net.node_port());
-            assert_eq!(connection.seen.ends(), (client, net.pod(8080)));
-        }
-    });
-}
-
-#[test]
-fn a_pod_that_reaches_itself_is_masqueraded() {
-    each_case(Kind::ALL, |node, net, kind| {
-        node.serve(&Service::new(net, [net.pod(8080)]));
-        // The second's translated tuple would be the same in both directions.
-        for port in [40_000, 8080] {
-            let seen = Connection::open(node, kind, net.pod(port), net.cluster_ip()).seen;
-            assert_eq!(
-                (seen.from.ip(), seen.to),
-                (net.at(244, 1, 0).ip(), net.pod(8080))
-            );
+        for port in 40_000..40_020 {
+            assert_eq!(node.translate(&net.request(kind, port)).to, local);
         }
     });
 }
@@ -98,13 +72,13 @@ fn a_pod_that_reaches_itself_is_masqueraded() {
 fn a_datagram_without_a_checksum_gets_none() {
     each_family(|node, net| {
         node.serve(&Service::of(net, 1));
-        let dialled = Packet {
+        let original = Packet {
             is_unsummed: true,
-            ..Packet::first(Kind::Udp, net.outsider(40_000), net.node_port())
+            ..net.request(Kind::Udp, 40_000)
         };
-        let seen = node.forward(&dialled);
-        assert_eq!(seen.to, net.backend(1));
-        Connection { dialled, seen }.assert_works(node);
+        let connection = Connection::begin_with(node, original);
+        assert_eq!(connection.translated.to, net.backend(1));
+        connection.assert_works(node);
     });
 }
 
@@ -112,13 +86,16 @@ fn a_datagram_without_a_checksum_gets_none() {
 fn a_udp_checksum_that_comes_to_zero_is_sent_as_ones() {
     each_family(|node, net| {
         node.serve(&Service::of(net, 1));
-        let seen = Packet::first(Kind::Udp, net.pod(40_000), net.backend(1)).summing_to_zero();
+        let translated =
+            Packet::first(Kind::Udp, net.pod(40_000), net.backend(1)).summing_to_zero();
         assert_eq!(
-            node.forward(&seen.between(seen.from, net.cluster_ip())),
-            seen
+            node.translate(&translated.between(translated.from, net.cluster_ip())),
+            translated
         );
-        let dialled = seen.between(seen.from, net.cluster_ip()).summing_to_zero();
-        assert_eq!(node.forward(&dialled).to, net.backend(1));
+        let original = translated
+            .between(translated.from, net.cluster_ip())
+            .summing_to_zero();
+        assert_eq!(node.translate(&original).to, net.backend(1));
     });
 }
 
@@ -128,16 +105,13 @@ fn options_and_extension_headers_are_kept() {
     each_case(chains, |node, net, chain| {
         node.serve(&Service::of(net, 1));
         for kind in Kind::ALL {
-            let dialled = Packet {
+            let original = Packet {
                 extensions: chain.into(),
-                ..Packet::first(kind, net.outsider(40_000), net.node_port())
+                ..net.request(kind, 40_000)
             };
-            let seen = node.forward(&dialled);
-            assert_eq!(
-                (seen.from.ip(), seen.to),
-                (net.node(0).ip(), net.backend(1))
-            );
-            Connection { dialled, seen }.complete(node);
+            let connection = Connection::begin_with(node, original);
+            assert_eq!(connection.translated.to, net.backend(1));
+            connection.complete(node);
         }
     });
 }
@@ -154,7 +128,7 @@ fn link_padding_is_kept() {
             .concat()
         };
         assert_eq!(
-            node.pass(Program::Ingress, Port::Pod, &padded(net.cluster_ip())),
+            node.pass(Program::Ingress, &padded(net.cluster_ip())),
             padded(net.backend(1))
         );
     });
@@ -170,25 +144,6 @@ fn udp_moves_when_its_backend_goes_and_tcp_stays() {
         udp.assert_works(node);
         node.serve(&Service::new(net, [net.backend(2)]));
         tcp.assert_works(node);
-        assert_eq!(node.forward(&udp.dialled).to, net.backend(2));
-    });
-}
-
-#[test]
-fn a_reply_within_a_bridge_is_addressed_to_the_bridge() {
-    each_case(Kind::ALL, |node, net, kind| {
-        let (devices, index) = (node.maps().devices.clone(), node.tap(Port::Pod).index);
-        let port = Device {
-            bridge: 99,
-            ..devices.get(&index).unwrap().unwrap()
-        };
-        devices.put(&index, &port).unwrap();
-        node.serve(&Service::new(net, [net.at(244, 6, 8080)]));
-        let connection = Connection::begin(node, kind, net.pod(40_000), net.cluster_ip());
-
-        let routed = framed(&connection.seen.answer().bytes());
-        let switched = [&[4; 6], &routed[6..]].concat();
-        let result = node.try_frame(Program::Ingress, node.trial(Port::Pod), &switched);
-        assert_eq!(result.unwrap(), (Verdict::Next, routed));
+        assert_eq!(node.translate(&udp.original).to, net.backend(2));
     });
 }

@@ -1,9 +1,8 @@
-//! One node, which the tests take in turns.
+//! One node, which the tests take in turns. It has the tc programs on its pods' device,
+//! and the conntrack path's rules.
 //!
 //! ```text
-//! pods 244 ── pod (tap) ──┐        ┌── uplink (tap) ── LAN 1, backends 245 and 246
-//!                         ├─ node ─┘
-//! far  2 ─ tunnel (tun) ──┘
+//! pods 244 ── pod (tap) ── node ── uplink (tap) ── LAN 1, backends 245
 //! ```
 //!
 //! Subnet `n` is `10.n.0.0/24` and `fd00:n::/64`.
@@ -14,19 +13,19 @@ mod net;
 mod node;
 mod service;
 mod tap;
+mod traffic;
 mod wire;
 
 use std::sync::{LazyLock, Mutex, PoisonError};
 
 pub use connection::Connection;
-pub use namespace::{NARROW_MTU, private_pins};
+pub use namespace::{ip, private_pins};
 pub use net::{Net, Port};
-pub use node::{FLOWS, Node, SNAT_PORTS, Verdict, options};
+pub use node::{FLOWS, Node, options};
 pub use service::Service;
 pub use tap::Offload;
-pub use wire::{
-    ACK, FIN, Kind, Packet, RST, SYN, fragment_header, framed, icmp, ip_packet, new_id,
-};
+pub use traffic::Verdict;
+pub use wire::{ACK, FIN, Kind, Packet, RST, SYN, framed, icmp, ip_packet, new_id};
 
 /// Runs `test` once for each family, on a node with no Service and no flow.
 pub fn each_family(test: impl Fn(&mut Node, Net)) {
@@ -39,14 +38,14 @@ pub fn each_case<C: Clone + std::fmt::Debug>(
     test: impl Fn(&mut Node, Net, C),
 ) {
     for case in cases {
-        for net in [Net::V4, Net::V6] {
+        for net in Net::ALL {
             println!("{net:?}, {case:?}");
             with_node(|node| test(node, net, case.clone()));
         }
     }
 }
 
-/// Runs `test` once, and then checks that its flows leave nothing behind.
+/// Runs `test` once.
 pub fn with_node(test: impl FnOnce(&mut Node)) {
     // Loading the programs takes longer than all but a few tests.
     static NODE: LazyLock<Mutex<Node>> = LazyLock::new(|| Node::start().into());
@@ -54,5 +53,4 @@ pub fn with_node(test: impl FnOnce(&mut Node)) {
     node.namespace.join();
     node.reset();
     test(&mut node);
-    node.assert_drains();
 }

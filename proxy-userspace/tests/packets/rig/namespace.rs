@@ -12,12 +12,9 @@ use proxy_userspace::datapath::PinDir;
 use super::tap::Tap;
 use super::{Net, Port};
 
-/// The MTU of the route to subnet 246.
-pub const NARROW_MTU: usize = 1300;
-
 pub struct Namespace {
     handle: File,
-    pub taps: [Tap; 3],
+    pub taps: [Tap; 2],
 }
 
 impl Namespace {
@@ -32,36 +29,21 @@ impl Namespace {
         let mut script = String::from(
             "link set lo up
              link set pod address 02:02:02:02:02:02 arp off up
-             link set uplink address 02:02:02:02:02:02 arp off up
-             link add offloader type veth peer name sink
-             link set offloader arp off up
-             link set sink up
-             link set tunnel up\n",
+             link set uplink address 02:02:02:02:02:02 arp off up\n",
         );
         for net in [Net::V4, Net::V6] {
             let (prefix, flag) = net.pick((24, ""), (64, "nodad"));
-            let at = |subnet, host| net.at(subnet, host, 0).ip();
-            let (node, router, narrow) = (net.node(0).ip(), at(1, 1), at(246, 0));
-            for (ip, device) in [(at(244, 1), "pod"), (node, "uplink"), (at(2, 1), "tunnel")] {
+            let (pods, node) = (net.pod_gateway(0).ip(), net.node(0).ip());
+            for (ip, device) in [(pods, "pod"), (node, "uplink")] {
                 script += &format!("address add {ip}/{prefix} dev {device} {flag}\n");
             }
-            script += &format!("route add {}/0 via {router}\n", net.any(0).ip());
-            // Linux 6.1 sends a UDP aggregate only by a device that offloads checksums.
-            script += &format!("route add {} dev offloader\n", at(96, 200));
-            script += &format!("route add {narrow}/{prefix} via {router} mtu lock {NARROW_MTU}\n");
+            script += &format!(
+                "route add {}/0 via {}\n",
+                net.any(0).ip(),
+                net.router().ip()
+            );
         }
-        let mut ip = Command::new("ip");
-        let mut ip = ip
-            .args(["-batch", "-"])
-            .stdin(Stdio::piped())
-            .spawn()
-            .unwrap();
-        ip.stdin
-            .take()
-            .unwrap()
-            .write_all(script.as_bytes())
-            .unwrap();
-        assert!(ip.wait().unwrap().success());
+        ip(&script);
         Self {
             handle: File::open("/proc/thread-self/ns/net").unwrap(),
             taps,
@@ -71,6 +53,15 @@ impl Namespace {
     pub fn join(&self) {
         setns(&self.handle, CloneFlags::CLONE_NEWNET).unwrap();
     }
+}
+
+/// Runs commands of `ip`, one on each line, in this thread's namespace.
+pub fn ip(script: &str) {
+    let mut command = Command::new("ip");
+    command.args(["-batch", "-"]).stdin(Stdio::piped());
+    let mut child = command.spawn().expect("these tests need iproute2");
+    (child.stdin.take().unwrap().write_all(script.as_bytes())).unwrap();
+    assert!(child.wait().unwrap().success(), "{script}");
 }
 
 /// A pin folder on a file system that only this thread sees, and that ends with it.

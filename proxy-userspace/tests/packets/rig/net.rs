@@ -2,6 +2,8 @@
 
 use std::net::{IpAddr, SocketAddr};
 
+use super::{Kind, Packet};
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Net {
     V4,
@@ -13,17 +15,16 @@ pub enum Net {
 pub enum Port {
     Pod,
     Uplink,
-    Tunnel,
 }
 
 impl Port {
-    pub const ALL: [Self; 3] = [Self::Pod, Self::Uplink, Self::Tunnel];
+    pub const ALL: [Self; 2] = [Self::Pod, Self::Uplink];
 
     pub fn name(self) -> &'static str {
-        ["pod", "uplink", "tunnel"][self as usize]
+        ["pod", "uplink"][self as usize]
     }
 
-    /// The Ethernet device behind which `address` lies.
+    /// The device behind which `address` lies.
     pub fn towards(address: SocketAddr) -> Self {
         match address.ip() {
             IpAddr::V4(ip) if ip.octets()[1] == 244 => Self::Pod,
@@ -34,6 +35,8 @@ impl Port {
 }
 
 impl Net {
+    pub const ALL: [Self; 2] = [Self::V4, Self::V6];
+
     pub fn pick<T>(self, v4: T, v6: T) -> T {
         if self == Self::V4 { v4 } else { v6 }
     }
@@ -51,8 +54,13 @@ impl Net {
         self.at(244, 5, port)
     }
 
-    pub fn outsider(self, port: u16) -> SocketAddr {
-        self.at(1, 99, port)
+    /// The node's address on its pods' device.
+    pub fn pod_gateway(self, port: u16) -> SocketAddr {
+        self.at(244, 1, port)
+    }
+
+    pub fn router(self) -> SocketAddr {
+        self.at(1, 1, 0)
     }
 
     /// The node's address on its uplink.
@@ -71,6 +79,11 @@ impl Net {
     /// A backend on another node.
     pub fn backend(self, number: u8) -> SocketAddr {
         self.at(245, number, 8080)
+    }
+
+    /// A pod's first packet to the ClusterIP.
+    pub fn request(self, kind: Kind, port: u16) -> Packet {
+        Packet::first(kind, self.pod(port), self.cluster_ip())
     }
 
     pub fn header_len(self) -> usize {

@@ -1,43 +1,42 @@
-//! The programs and their maps, and running one hook at a time.
+//! The programs and their maps, and the state that tests set and read.
 
-use std::io;
-use std::ops::Range;
+use std::collections::BTreeSet;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
-use proxy_common::flow::{Flow, FlowKind, Timeouts};
-use proxy_common::net::Subnet;
-use proxy_common::node::{NodeAddress, Settings};
+use bytemuck::{bytes_of, pod_read_unaligned};
+use proxy_common::flow::{Bucket, Flow, Timeouts};
+use proxy_common::net::{Subnet, TCP, UDP};
+use proxy_common::node::{Device, Settings, Signal};
 use proxy_common::report::Outcome;
 use proxy_userspace::config::DetectLocal;
 use proxy_userspace::datapath::attach::Hooks;
-use proxy_userspace::datapath::sys::{self, Trial};
+use proxy_userspace::datapath::conntrack::{Chores, Conntrack};
+use proxy_userspace::datapath::nftables::{self, Keeper};
+use proxy_userspace::datapath::sys::{Access, SharedWords};
 use proxy_userspace::datapath::writer::{Tables, Writer};
-use proxy_userspace::datapath::{self, Datapath, Janitor, Limits, LoadOptions, Maps, Program};
+use proxy_userspace::datapath::{Datapath, Limits, LoadOptions, Map, Maps};
+use proxy_userspace::metrics::Metrics;
 use proxy_userspace::network::Network;
 use proxy_userspace::network::netlink::Netlink;
 
 use super::namespace::{Namespace, private_pins};
 use super::tap::Tap;
-use super::wire::{ETHERNET_LEN, framed};
-use super::{Net, Packet, Port, Service};
+use super::{Net, Port, Service};
 
 /// The size of the flow table.
-pub const FLOWS: u16 = 128;
-pub const SNAT_PORTS: Range<u16> = 2000..12_000;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Verdict {
-    Next,
-    Drop,
-    Redirect,
-}
+pub const FLOWS: u16 = 4096;
 
 pub struct Node {
     pub datapath: Datapath,
     pub writer: Writer,
     pub(super) namespace: Namespace,
     _hooks: Hooks,
+    pod_device: Device,
+    markers: SharedWords,
     outcomes_before: Vec<u64>,
+    /// Each test's Services have names of their own, so no scheduler remembers them.
+    tests: u32,
 }
 
 pub fn options(flows: u16) -> LoadOptions {
@@ -46,8 +45,7 @@ pub fn options(flows: u16) -> LoadOptions {
         pods_v4: pods(Net::V4),
         pods_v6: pods(Net::V6),
         timeouts: Timeouts::KUBE_PROXY,
-        first_snat_port: SNAT_PORTS.start,
-        snat_ports: SNAT_PORTS.len() as u16,
+        node_ports_everywhere: 1,
         ..Settings::default()
     };
     LoadOptions {
@@ -64,60 +62,68 @@ impl Node {
     pub(super) fn start() -> Self {
         let namespace = Namespace::create();
         let datapath = Datapath::load_unpinned(&options(FLOWS)).unwrap();
-        let mut hooks = Hooks::adopt(
-            Arc::new(private_pins()),
-            datapath.programs.clone(),
-            None,
-            false,
-        )
-        .unwrap();
-        let failures = hooks
-            .reconcile(&describe_network(&datapath.maps), true)
-            .failures;
+        let (pins, programs) = (Arc::new(private_pins()), datapath.programs.clone());
+        let rules = nftables::Options {
+            masquerade_mark: 1 << 14,
+            ..nftables::Options::default()
+        };
+        // The rules outlive their keeper, and then no thread changes anything under a test.
+        let (chores, metrics) = (
+            Chores::start(datapath.maps.clone()).unwrap(),
+            Metrics::new(),
+        );
+        let keeper = Keeper::start(rules, programs.clone(), pins.clone(), chores, metrics);
+        assert_eq!(keeper.unwrap().problem(), None);
+
+        let pod = namespace.taps[Port::Pod as usize].index;
+        let mut hooks = Hooks::adopt(pins, programs, None, false).unwrap();
+        let failures = hooks.reconcile(&BTreeSet::from([pod]), true).failures;
         assert!(failures.is_empty(), "{failures:?}");
+        let network = Network::read(&mut Netlink::open().unwrap()).unwrap();
         Self {
             writer: Writer::new(Tables::adopt(&datapath.maps).unwrap()),
+            markers: datapath.maps.conntrack_flows.raw().share().unwrap(),
+            pod_device: Device {
+                takes_flows: 1,
+                ..network.device(network.link(pod).unwrap(), &DetectLocal::ClusterCidr)
+            },
             datapath,
             namespace,
             _hooks: hooks,
             outcomes_before: Vec::new(),
+            tests: 0,
         }
     }
 
     pub(super) fn reset(&mut self) {
+        self.tests += 1;
         self.configure(|_| ());
-        describe_network(self.maps());
-        self.writer = Writer::new(Tables::adopt(self.maps()).unwrap());
-        self.writer
-            .write_service_ranges([].into_iter(), [].into_iter())
-            .unwrap();
-        self.writer.prune().unwrap();
-        self.expire_all();
+        self.configure_device(|_| ());
+        self.remove_services();
+        self.change_buckets(|bucket| *bucket = Bucket::default());
+        (self.markers.words().iter()).for_each(|word| word.store(0, Relaxed));
         let maps = self.maps();
-        for (key, _) in maps.affinity.entries().unwrap() {
-            maps.affinity.remove(&key).unwrap();
+        clear(&maps.affinity);
+        clear(&maps.ejected);
+        clear(&maps.node_addrs);
+        for lease in [Signal::FailoverLease, Signal::Draining, Signal::HoldAll] {
+            maps.signals().end_lease(lease).unwrap();
         }
-        for tap in &self.namespace.taps {
-            while tap.try_receive().is_some() {}
+        if self
+            .namespace
+            .taps
+            .each_ref()
+            .map(Tap::reset)
+            .contains(&true)
+        {
+            let mut conntrack = Conntrack::open().unwrap();
+            for protocol in [TCP, UDP] {
+                conntrack.remove_where(protocol, |_| Ok(true)).unwrap();
+            }
         }
-        self.outcomes_before = Outcome::ALL
-            .iter()
+        self.outcomes_before = (Outcome::ALL.iter())
             .map(|outcome| maps.outcome_count(*outcome).unwrap())
             .collect();
-    }
-
-    /// Runs `test` with `datapath` in place of the shared one. Devices keep the latter.
-    pub fn with<T>(&mut self, datapath: &mut Datapath, test: impl FnOnce(&mut Self) -> T) -> T {
-        describe_network(&datapath.maps);
-        let mut writer = Writer::new(Tables::adopt(&datapath.maps).unwrap());
-        let mut swap = |node: &mut Self| {
-            std::mem::swap(&mut node.datapath, datapath);
-            std::mem::swap(&mut node.writer, &mut writer);
-        };
-        swap(self);
-        let result = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| test(self)));
-        swap(self);
-        result.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
     }
 
     pub fn maps(&self) -> &Maps {
@@ -128,16 +134,35 @@ impl Node {
         &self.namespace.taps[port as usize]
     }
 
+    /// Writes the usual settings, with `change` made to them.
     pub fn configure(&self, change: impl FnOnce(&mut Settings)) {
         let mut settings = options(FLOWS).settings;
         change(&mut settings);
         self.maps().settings.put(&0, &settings).unwrap();
     }
 
+    /// The same, for what the programs know of the pods' device.
+    pub fn configure_device(&self, change: impl FnOnce(&mut Device)) {
+        let (index, mut device) = (self.tap(Port::Pod).index, self.pod_device);
+        change(&mut device);
+        self.maps().interfaces.put(&index, &device).unwrap();
+    }
+
     pub fn serve(&mut self, service: &Service) {
-        let (key, rows) = service.rows();
+        let (key, rows) = service.rows(&format!("test-{}", self.tests));
         self.writer.write(&key, &rows).unwrap();
-        self.maps().advance_epoch().unwrap();
+        self.maps().signals().advance_epoch().unwrap();
+    }
+
+    pub fn remove_services(&mut self) {
+        self.writer = Writer::new(Tables::adopt(self.maps()).unwrap());
+        (self
+            .writer
+            .write_service_ranges([].into_iter(), [].into_iter()))
+        .unwrap();
+        self.writer.prune().unwrap();
+        self.writer.tables.tidy_prefilter().unwrap();
+        self.maps().signals().advance_epoch().unwrap();
     }
 
     /// How often `outcome` has come about in this test.
@@ -145,147 +170,52 @@ impl Node {
         self.maps().outcome_count(outcome).unwrap() - self.outcomes_before[outcome as usize]
     }
 
+    /// The tc path's flows that have not expired.
     pub fn flows(&self) -> Vec<Flow> {
         let mut flows = Vec::new();
         self.maps().scan_flows(|flow| flows.push(flow)).unwrap();
         flows
     }
 
-    /// Has `seconds` go by for every flow.
-    pub fn age(&self, seconds: u32) {
-        for (slot, mut flow) in self.maps().flows.entries().unwrap() {
-            if flow.kind() != FlowKind::Free {
-                let back = (seconds * 1000).wrapping_neg();
-                (flow.opened, flow.last_seen) = (flow.opened.plus(back), flow.last_seen.plus(back));
-                self.maps().flows.put(&slot, &flow).unwrap();
+    pub fn buckets(&self) -> Vec<Bucket> {
+        let mut buckets = Vec::new();
+        let visit = |_: &[u8], bucket: &[u8]| buckets.push(pod_read_unaligned(bucket));
+        self.maps().flow_table.scan(visit).unwrap();
+        buckets
+    }
+
+    fn change_buckets(&self, change: impl Fn(&mut Bucket)) {
+        for (index, mut bucket) in (0_u32..).zip(self.buckets()) {
+            if bucket.iter().next().is_some() {
+                change(&mut bucket);
+                let (key, value) = (bytes_of(&index), bytes_of(&bucket));
+                (self.maps().flow_table.put_as(Access::Locked, key, value)).unwrap();
             }
         }
     }
 
-    pub fn sweep(&self) {
-        Janitor::new(&self.datapath).sweep().unwrap();
+    /// Has `seconds` go by for every flow of the tc path.
+    pub fn age(&self, seconds: u32) {
+        let back = (seconds * 1000).wrapping_neg();
+        self.change_buckets(|bucket| {
+            for flow in &mut bucket.flows {
+                (flow.opened, flow.last_seen) = (flow.opened.plus(back), flow.last_seen.plus(back));
+            }
+        });
     }
 
-    fn expire_all(&self) {
-        self.age(2 * Timeouts::KUBE_PROXY.established);
-        self.sweep();
-    }
-
-    /// Asserts that flows leave nothing behind once they have expired.
-    pub fn assert_drains(&self) {
-        self.expire_all();
-        let maps = self.maps();
-        assert_eq!(self.flows(), []);
-        assert_eq!(maps.flow_index.entries().unwrap(), []);
-        maps.flows
-            .scan(|slot, flow| assert_eq!(flow.lock, 0, "slot {slot}"))
-            .unwrap();
-        maps.flow_counts
-            .scan(|cell, count| assert_eq!(count.packed, 0, "cell {cell}"))
-            .unwrap();
-        for (key, load) in maps.loads.entries().unwrap() {
-            assert!(
-                key.port == 0 || load.connections == 0,
-                "{key:?} has {load:?}"
-            );
+    /// The same, for every marker.
+    pub fn age_markers(&self, seconds: u32) {
+        for [_fingerprint, until] in self.markers.words().as_chunks().0 {
+            if until.load(Relaxed) != 0 {
+                until.fetch_sub(seconds * 1000, Relaxed);
+            }
         }
-    }
-
-    pub fn try_frame(
-        &self,
-        program: Program,
-        trial: Trial,
-        frame: &[u8],
-    ) -> io::Result<(Verdict, Vec<u8>)> {
-        let (code, frame) = sys::try_frame(self.datapath.programs.fd(program), frame, trial)?;
-        let verdict = match code {
-            -1 => Verdict::Next,
-            2 => Verdict::Drop,
-            7 => Verdict::Redirect,
-            _ => panic!("verdict {code}"),
-        };
-        Ok((verdict, frame))
-    }
-
-    /// A packet that the node forwards, on one of `port`'s hooks.
-    pub fn trial(&self, port: Port) -> Trial {
-        let device = self.tap(port).index;
-        Trial {
-            device,
-            arrival_device: device,
-            checks_card_sum: false,
-        }
-    }
-
-    /// The verdict of `port`'s ingress hook, and the IP packet that it leaves.
-    pub fn offer(&self, port: Port, ip: &[u8]) -> (Verdict, Vec<u8>) {
-        let (verdict, mut frame) = self
-            .try_frame(Program::Ingress, self.trial(port), &framed(ip))
-            .unwrap();
-        (verdict, frame.split_off(ETHERNET_LEN))
-    }
-
-    /// Asserts that a hook lets `ip` go on, and returns it as it is then.
-    #[track_caller]
-    pub fn pass(&self, program: Program, port: Port, ip: &[u8]) -> Vec<u8> {
-        self.pass_summed(program, port, ip, true)
-    }
-
-    #[track_caller]
-    fn pass_summed(&self, program: Program, port: Port, ip: &[u8], is_summed: bool) -> Vec<u8> {
-        let trial = Trial {
-            checks_card_sum: is_summed && datapath::version() >= (6, 11),
-            ..self.trial(port)
-        };
-        let sent = framed(ip);
-        let (verdict, mut frame) = self.try_frame(program, trial, &sent).unwrap();
-        assert_eq!(verdict, Verdict::Next, "of {program:?}");
-        assert_eq!(frame[..ETHERNET_LEN], sent[..ETHERNET_LEN]);
-        frame.split_off(ETHERNET_LEN)
-    }
-
-    /// Asserts that only addresses, ports and checksums change, and rightly.
-    #[track_caller]
-    fn translate(&self, program: Program, port: Port, packet: &Packet) -> Packet {
-        // As in netfilter, a card's sum goes stale if there is no checksum to cancel the change.
-        let bytes = self.pass_summed(program, port, &packet.bytes(), !packet.is_unsummed);
-        let translated = packet.readdressed_as(&bytes);
-        assert_eq!(bytes, translated.bytes(), "{program:?} of {packet:?}");
-        translated
-    }
-
-    #[track_caller]
-    pub fn enter(&self, packet: &Packet) -> Packet {
-        self.translate(Program::Ingress, Port::towards(packet.from), packet)
-    }
-
-    #[track_caller]
-    pub fn leave(&self, packet: &Packet) -> Packet {
-        self.translate(Program::Egress, Port::towards(packet.to), packet)
-    }
-
-    #[track_caller]
-    pub fn forward(&self, packet: &Packet) -> Packet {
-        self.leave(&self.enter(packet))
     }
 }
 
-fn describe_network(maps: &Maps) -> Network {
-    let network = Network::read(&mut Netlink::open().unwrap()).unwrap();
-    for link in &network.links {
-        maps.devices
-            .put(
-                &link.index,
-                &network.device(link, &DetectLocal::ClusterCidr),
-            )
-            .unwrap();
+fn clear<K: bytemuck::Pod, V: bytemuck::Pod>(map: &Map<K, V>) {
+    for (key, _) in map.entries().unwrap() {
+        map.remove(&key).unwrap();
     }
-    let entry = NodeAddress {
-        serves_node_ports: 1,
-        overrides_cluster_ip: 1,
-    };
-    for address in &network.addresses {
-        maps.node_addrs.put(&address.ip.into(), &entry).unwrap();
-    }
-    network
 }

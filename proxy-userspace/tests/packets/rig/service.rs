@@ -16,13 +16,14 @@ pub struct Service {
     pub net: Net,
     pub cluster_ip: SocketAddr,
     pub backends: Vec<SocketAddr>,
-    /// Of the NodePort.
+    /// Of the ClusterIP.
     pub policy: Policy,
+    pub conntrack_only: bool,
     /// Of the NodePort.
     pub source_ranges: Option<Vec<IpNet>>,
     pub scheduler: Scheduler,
     pub affinity_seconds: Option<u32>,
-    /// A backend whose node is left out of the detour. A node is named after its backend.
+    /// A backend whose node is left out of the failover set. A node is named after its backend.
     pub ejected: Option<SocketAddr>,
 }
 
@@ -33,6 +34,7 @@ impl Service {
             cluster_ip: net.cluster_ip(),
             backends: backends.into_iter().collect(),
             policy: Policy::Cluster,
+            conntrack_only: false,
             source_ranges: None,
             scheduler: Scheduler::Random,
             affinity_seconds: None,
@@ -45,13 +47,13 @@ impl Service {
         Self::new(net, (1..=count).map(|number| net.backend(number)))
     }
 
-    pub(super) fn rows(&self) -> (ServiceKey, ServiceRows) {
-        let key = ServiceKey::new("default", &self.cluster_ip.ip().to_string());
-        let mut detour = self.clone();
-        detour
+    pub(super) fn rows(&self, namespace: &str) -> (ServiceKey, ServiceRows) {
+        let key = ServiceKey::new(namespace, &self.cluster_ip.ip().to_string());
+        let mut failover = self.clone();
+        failover
             .backends
             .retain(|backend| Some(*backend) != self.ejected);
-        let rows = ServiceRows::new(&key, &self.plan(), Some(&detour.plan()));
+        let rows = ServiceRows::new(&key, &self.plan(), Some(&failover.plan()));
         (key, rows)
     }
 
@@ -78,13 +80,13 @@ impl Service {
         let cluster_ip = Frontend {
             kind: FrontendKind::ClusterIp,
             address: self.cluster_ip,
-            policy: Policy::Cluster,
+            policy: self.policy,
             source_ranges: None,
         };
         let node_port = Frontend {
             kind: FrontendKind::NodePort,
             address: self.net.any(30_000 + self.cluster_ip.port()),
-            policy: self.policy,
+            policy: Policy::Cluster,
             source_ranges: self.source_ranges.clone(),
         };
         PortPlan {
@@ -96,7 +98,7 @@ impl Service {
             has_endpoints: !self.backends.is_empty(),
             affinity_seconds: self.affinity_seconds,
             scheduler: self.scheduler,
-            conntrack_only: false,
+            conntrack_only: self.conntrack_only,
         }
     }
 }

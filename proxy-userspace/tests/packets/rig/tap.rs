@@ -1,9 +1,10 @@
-//! The far end of a tap or tun device.
+//! The far end of a tap device.
 
 use std::fs::File;
 use std::io::{Read, Write};
 use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::fs::OpenOptionsExt;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::stat::{Mode, SFlag, makedev, mknod};
@@ -27,19 +28,15 @@ pub struct Offload {
 
 pub struct Tap {
     file: File,
-    link_len: usize,
+    has_sent: AtomicBool,
     pub index: u32,
 }
 
 impl Tap {
     #[expect(unsafe_code, reason = "only an ioctl makes such a device")]
     pub fn create(port: Port) -> Self {
-        let (mode, link_len) = match port {
-            Port::Tunnel => (libc::IFF_TUN, 0),
-            Port::Pod | Port::Uplink => (libc::IFF_TAP, ETHERNET_LEN),
-        };
         let file = open_driver();
-        let flags = (mode | libc::IFF_NO_PI | libc::IFF_VNET_HDR) as u16;
+        let flags = (libc::IFF_TAP | libc::IFF_NO_PI | libc::IFF_VNET_HDR) as u16;
         let mut request = [0_u8; size_of::<libc::ifreq>()];
         request[..port.name().len()].copy_from_slice(port.name().as_bytes());
         request[libc::IFNAMSIZ..][..2].copy_from_slice(&flags.to_ne_bytes());
@@ -49,9 +46,15 @@ impl Tap {
         nix::errno::Errno::result(result).unwrap();
         Self {
             file,
-            link_len,
+            has_sent: false.into(),
             index: nix::net::if_::if_nametoindex(port.name()).unwrap(),
         }
+    }
+
+    /// Discards what it has received, and returns whether it has sent anything since last time.
+    pub fn reset(&self) -> bool {
+        while self.try_receive().is_some() {}
+        self.has_sent.swap(false, Ordering::Relaxed)
     }
 
     pub fn send(&self, ip: &[u8]) {
@@ -65,7 +68,7 @@ impl Tap {
             (_, 4) => 1,
             _ => 4,
         };
-        let start = self.link_len + offload.transport;
+        let start = ETHERNET_LEN + offload.transport;
         let first = u16::from_ne_bytes([NEEDS_CHECKSUM, segmentation]);
         let header = [
             first,
@@ -78,8 +81,10 @@ impl Tap {
     }
 
     fn write(&self, header: [u8; VIRTIO_HEADER_LEN], ip: &[u8]) {
-        let frame = &framed(ip)[ETHERNET_LEN - self.link_len..];
-        (&self.file).write_all(&[&header, frame].concat()).unwrap();
+        self.has_sent.store(true, Ordering::Relaxed);
+        (&self.file)
+            .write_all(&[&header[..], &framed(ip)].concat())
+            .unwrap();
     }
 
     /// The next IP packet that the node sends. The kernel has finished its checksum.
@@ -99,7 +104,7 @@ impl Tap {
         let mut buffer = [0; 2048];
         loop {
             let len = (&self.file).read(&mut buffer).ok()?;
-            let ip = &buffer[VIRTIO_HEADER_LEN + self.link_len..len];
+            let ip = &buffer[VIRTIO_HEADER_LEN + ETHERNET_LEN..len];
             if ip[0] >> 4 != 6 || ip[24] != 0xff {
                 return Some(ip.to_vec());
             }

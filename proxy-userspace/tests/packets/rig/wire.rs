@@ -117,7 +117,7 @@ impl Packet {
         match self.kind {
             Kind::Udp => builder.udp(from, to).write(&mut bytes, &self.payload),
             Kind::Tcp => {
-                let mut header = TcpHeader::new(from, to, self.seq, 0);
+                let mut header = TcpHeader::new(from, to, self.seq, u16::MAX);
                 header.acknowledgment_number = self.ack;
                 [header.fin, header.syn, header.rst, header.ack] =
                     [FIN, SYN, RST, ACK].map(|flag| self.flags & flag != 0);
@@ -248,41 +248,10 @@ pub fn new_id() -> u16 {
 
 /// Where a fragment belongs.
 #[derive(Clone, Copy, Debug)]
-pub struct Place {
-    pub id: u16,
-    pub offset: usize,
-    pub more: bool,
-}
-
-/// A fragment's place and payload.
-pub fn fragment_header(ip: &[u8]) -> (Place, &[u8]) {
-    if ip[0] >> 4 == 4 {
-        let (header, payload) = Ipv4Header::from_slice(ip).unwrap();
-        assert_eq!(header.header_checksum, header.calc_header_checksum());
-        assert_eq!(usize::from(header.total_len), ip.len());
-        let offset = usize::from(header.fragment_offset.value()) * 8;
-        (
-            Place {
-                id: header.identification,
-                offset,
-                more: header.more_fragments,
-            },
-            payload,
-        )
-    } else {
-        let (outer, rest) = Ipv6Header::from_slice(ip).unwrap();
-        assert_eq!(usize::from(outer.payload_length), rest.len());
-        let (header, payload) = etherparse::Ipv6FragmentHeader::from_slice(rest).unwrap();
-        let offset = usize::from(header.fragment_offset.value()) * 8;
-        (
-            Place {
-                id: header.identification as u16,
-                offset,
-                more: header.more_fragments,
-            },
-            payload,
-        )
-    }
+struct Place {
+    id: u16,
+    offset: usize,
+    more: bool,
 }
 
 fn octets(ip: IpAddr) -> Vec<u8> {
