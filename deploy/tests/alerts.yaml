@@ -17,6 +17,19 @@ tests:
             exp_annotations:
               summary: The agent on bad is down, so Services there no longer follow changes.
 
+  - name: a table that is soon restored is no outage
+    interval: 1m
+    input_series:
+      - {series: 'ebpf_proxy_conntrack_path_up{instance="bad"}', values: 0x5}
+      - {series: 'ebpf_proxy_conntrack_path_up{instance="good"}', values: 1x4 0}
+    alert_rule_test:
+      - eval_time: 5m
+        alertname: EbpfProxyConntrackPathDown
+        exp_alerts:
+          - exp_labels: {instance: bad, severity: critical}
+            exp_annotations:
+              summary: bad serves no NodePorts or load balancers. Run `ebpf-proxy check` there.
+
   - name: a quiet cluster is not an unreachable one
     interval: 1m
     input_series:

@@ -34,7 +34,9 @@ stored! { 112,
         pub socket_spares_mounts: u8,
         /// NodePorts are served on a local address that `node_addrs` doesn't list.
         pub node_ports_everywhere: u8,
-        pub _pad: [u8; 7],
+        /// `--tc-lb off`, for the commands. The programs go by [`Device::takes_flows`].
+        pub tc_off: u8,
+        pub _pad: [u8; 6],
     }
 }
 

@@ -57,6 +57,8 @@ coded! {
 pub const OUTCOME_SLOTS: usize = 32;
 /// This slot counts the conntrack path's share of [`Outcome::Translated`].
 pub const CONNTRACK_SHARE_SLOT: u32 = 31;
+/// The tc path's share. A difference of two counts could fall, which a metric must not.
+pub const TC_SHARE_SLOT: u32 = 30;
 
 impl Outcome {
     /// Whether somebody's packet did not go on.

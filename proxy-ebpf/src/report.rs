@@ -30,8 +30,11 @@ pub fn count(outcome: Outcome) {
 pub fn record(decision: &mut Decision, path: Path, outcome: Outcome) {
     (decision.path, decision.outcome) = (path as u8, outcome as u8);
     count(outcome);
-    if (path, outcome) == (Path::Conntrack, Outcome::Translated) {
-        count_in(report::CONNTRACK_SHARE_SLOT);
+    if outcome == Outcome::Translated {
+        count_in(match path {
+            Path::Conntrack => report::CONNTRACK_SHARE_SLOT,
+            _ => report::TC_SHARE_SLOT,
+        });
     }
     publish(decision);
 }

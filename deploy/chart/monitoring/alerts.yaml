@@ -9,6 +9,13 @@ groups:
         annotations:
           summary: The agent on {{ $labels.instance }} is down, so Services there no longer follow changes.
 
+      - alert: EbpfProxyConntrackPathDown
+        expr: ebpf_proxy_conntrack_path_up == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} serves no NodePorts or load balancers. Run `ebpf-proxy check` there."
+
       - alert: EbpfProxyApiUnreachable
         expr: ebpf_proxy_api_last_contact_age_seconds > 180
         for: 5m

@@ -79,7 +79,8 @@ pub fn settings(
         socket_host_only: (config.socket_lb == SocketLb::Host).into(),
         socket_spares_mounts: (datapath::version() < (6, 6)).into(),
         node_ports_everywhere: config.node_port_addresses.serves_everywhere().into(),
-        _pad: [0; 7],
+        tc_off: (!config.tc_lb).into(),
+        _pad: [0; 6],
     })
 }
 

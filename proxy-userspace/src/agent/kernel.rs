@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail};
 use proxy_common::net::Ip;
 use proxy_common::node::{NodeAddress, Settings};
+use proxy_common::policy::Path;
 use proxy_common::report::Outcome;
 use tokio::sync::watch;
 
@@ -17,7 +18,7 @@ use crate::datapath::attach::{Follower, Hooks, Report, TcPath};
 use crate::datapath::cgroup::Cgroup;
 use crate::datapath::conntrack::{Chore, Chores};
 use crate::datapath::iptables::{self, ForwardKeeper};
-use crate::datapath::nftables::Keeper;
+use crate::datapath::nftables::{self, Keeper};
 use crate::datapath::writer::{Cache, ServiceRows, Shortfall, Tables, Writer};
 use crate::datapath::{self, Datapath, Limits, LoadOptions, Maps, PinDir};
 use crate::metrics::{KernelStats, Metrics, TableUse};
@@ -119,7 +120,7 @@ impl Kernel {
         metrics.read_kernel_with(move || {
             Maps::open(&folder)
                 .and_then(|maps| stats(&maps, limits))
-                .unwrap_or_default()
+                .ok()
         });
         let now = Instant::now();
         let kernel = Self {
@@ -292,6 +293,11 @@ fn tc_path(config: &Config, maps: &Maps) -> Result<TcPath> {
 fn stats(maps: &Maps, limits: Limits) -> Result<KernelStats> {
     let drops = Outcome::ALL.iter().filter(|outcome| outcome.is_drop());
     Ok(KernelStats {
+        connections: (Path::ALL.iter())
+            .map(|path| Ok((path.name(), maps.connection_count(*path)?)))
+            .collect::<Result<_>>()?,
+        flow_table_overflows: maps.outcome_count(Outcome::FlowTableOverflow)?,
+        conntrack_path_is_up: nftables::unserved_families().is_empty(),
         drops: drops
             .map(|outcome| Ok((outcome.name(), maps.outcome_count(*outcome)?)))
             .collect::<Result<_>>()?,

@@ -10,7 +10,8 @@ use proxy_common::LAYOUT_VERSION;
 use proxy_common::flow::Flow;
 use proxy_common::net::Ip;
 use proxy_common::node::{Device, Handshake, NodeAddress, Settings, SignalValue};
-use proxy_common::report::{CONNTRACK_SHARE_SLOT, Outcome, TraceLease};
+use proxy_common::policy;
+use proxy_common::report::{CONNTRACK_SHARE_SLOT, Outcome, TC_SHARE_SLOT, TraceLease};
 use proxy_common::service::{
     Affinity, AffinityKey, Backend, BackendKey, ClusterIp, Frontend, FrontendKey, Load, Member,
     MemberKey, NodeId, PeerSlot, PortName, RangeKey, ServicePortId,
@@ -151,13 +152,14 @@ impl Maps {
         Ok(self.outcomes.get_per_cpu(&(outcome as u32))?.iter().sum())
     }
 
-    /// The conntrack path's share of [`Outcome::Translated`].
-    pub fn conntrack_count(&self) -> io::Result<u64> {
-        Ok(self
-            .outcomes
-            .get_per_cpu(&CONNTRACK_SHARE_SLOT)?
-            .iter()
-            .sum())
+    /// The number of connections that `path` has given a backend.
+    pub fn connection_count(&self, path: policy::Path) -> io::Result<u64> {
+        let slot = match path {
+            policy::Path::Socket => Outcome::SocketTranslated as u32,
+            policy::Path::Tc => TC_SHARE_SLOT,
+            policy::Path::Conntrack => CONNTRACK_SHARE_SLOT,
+        };
+        Ok(self.outcomes.get_per_cpu(&slot)?.iter().sum())
     }
 
     /// Shows `visit` each of the tc path's flows that has not expired.
@@ -210,6 +212,7 @@ impl Maps {
         let mut flows = 0;
         self.scan_flows(|flow| flows += u64::from(flow.is_live()))?;
         usage.push(("flows", flows, self.flow_table().capacity()));
+        usage.extend(super::conntrack::usage().map(|(entries, most)| ("conntrack", entries, most)));
         Ok(usage)
     }
 }

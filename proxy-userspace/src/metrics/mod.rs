@@ -19,7 +19,7 @@ pub use api::ApiMetrics;
 pub use scraped::{KernelStats, TableUse};
 pub use sync::{SyncKind, SyncMetrics};
 
-type KernelReader = Box<dyn Fn() -> KernelStats + Send + Sync>;
+type KernelReader = Box<dyn Fn() -> Option<KernelStats> + Send + Sync>;
 
 pub struct Metrics {
     pub sync: SyncMetrics,
@@ -95,8 +95,9 @@ impl Metrics {
         }
     }
 
-    /// Sets, once, the function that each scrape calls. It runs off the agent's thread.
-    pub fn read_kernel_with(&self, read: impl Fn() -> KernelStats + Send + Sync + 'static) {
+    /// Sets, once, the function that each scrape calls. It runs off the agent's thread. If it
+    /// fails, the scrape leaves its series out, since a zero would look like a reset.
+    pub fn read_kernel_with(&self, read: impl Fn() -> Option<KernelStats> + Send + Sync + 'static) {
         let _ = self.kernel.set(Box::new(read));
     }
 
@@ -105,8 +106,8 @@ impl Metrics {
         let scraped = Registrar::default();
         scraped::process(&scraped, self.started);
         self.api.scrape(&scraped);
-        if let Some(read) = self.kernel.get() {
-            scraped::kernel(&scraped, read());
+        if let Some(stats) = self.kernel.get().and_then(|read| read()) {
+            scraped::kernel(&scraped, stats);
         }
         let families = [self.registry.0.gather(), scraped.0.gather()].concat();
         TextEncoder::new()

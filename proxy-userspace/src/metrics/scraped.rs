@@ -8,8 +8,12 @@ use nix::time::{ClockId, clock_gettime};
 
 use super::{Registrar, unix_seconds};
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug)]
 pub struct KernelStats {
+    /// Connections given a backend, by path.
+    pub connections: Vec<(&'static str, u64)>,
+    pub flow_table_overflows: u64,
+    pub conntrack_path_is_up: bool,
     /// Packets dropped or refused, by reason.
     pub drops: Vec<(&'static str, u64)>,
     pub tables: Vec<TableUse>,
@@ -23,6 +27,24 @@ pub struct TableUse {
 }
 
 pub(super) fn kernel(registry: &Registrar, stats: KernelStats) {
+    let connections = registry.counters(
+        "ebpf_proxy_connections_total",
+        "New connections that were given a backend.",
+        &["path"],
+    );
+    for (path, count) in stats.connections {
+        connections.with_label_values(&[path]).inc_by(count);
+    }
+    let overflows = registry.add(prometheus::IntCounter::new(
+        "ebpf_proxy_flow_table_overflows_total",
+        "Connections left to conntrack because the tc path's flow table was full.",
+    ));
+    overflows.inc_by(stats.flow_table_overflows);
+    registry.constant(
+        "ebpf_proxy_conntrack_path_up",
+        "1 while the proxy's nftables table is in place.",
+        stats.conntrack_path_is_up.into(),
+    );
     let drops = registry.counters(
         "ebpf_proxy_drops_total",
         "Packets that were dropped or refused.",

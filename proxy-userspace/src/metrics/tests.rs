@@ -70,14 +70,26 @@ fn ports_without_local_endpoints_are_counted_while_that_lasts() {
 #[test]
 fn the_kernel_is_read_at_each_scrape_and_every_metric_is_documented() {
     let metrics = Metrics::new();
-    metrics.read_kernel_with(|| KernelStats {
-        drops: vec![("no_backend", 7)],
-        tables: vec![TableUse {
-            name: "flows",
-            entries: 3,
-            capacity: 10,
-        }],
+    metrics.read_kernel_with(|| {
+        Some(KernelStats {
+            connections: vec![("tc", 5)],
+            flow_table_overflows: 2,
+            conntrack_path_is_up: true,
+            drops: vec![("no_backend", 7)],
+            tables: vec![TableUse {
+                name: "flows",
+                entries: 3,
+                capacity: 10,
+            }],
+        })
     });
+    for (series, expected) in [
+        ("ebpf_proxy_connections_total{path=\"tc\"}", 5.0),
+        ("ebpf_proxy_flow_table_overflows_total", 2.0),
+        ("ebpf_proxy_conntrack_path_up", 1.0),
+    ] {
+        assert_eq!(value(&metrics, series), expected, "{series}");
+    }
     assert_eq!(
         value(&metrics, "ebpf_proxy_drops_total{reason=\"no_backend\"}"),
         7.0

@@ -25,7 +25,10 @@ const CTA_MARK: u16 = 8;
 const CTA_ID: u16 = 12;
 const CTA_NAT_DST: u16 = 13;
 const CTA_ZONE: u16 = 18;
+const CTA_TIMESTAMP: u16 = 20;
 const CTA_FILTER: u16 = 25;
+
+const CTA_TIMESTAMP_START: u16 = 1;
 
 const CTA_FILTER_ORIG_FLAGS: u16 = 1;
 const FILTER_BY_PROTOCOL: u32 = 1 << 3;
@@ -54,6 +57,7 @@ const BE_LIBERAL: u8 = 0x08;
 const STATUS_ESTABLISHED: u32 = 0b1110;
 
 const STATUS_SEEN_REPLY: u32 = 0b10;
+const STATUS_ASSURED: u32 = 0b100;
 /// From here on, both ends have closed or one has reset.
 const TCP_LAST_ACK: u8 = 6;
 
@@ -74,6 +78,10 @@ impl Translation {
 pub struct Entry {
     pub flow: Translation,
     pub is_answered: bool,
+    /// For UDP, it has lasted long enough to be a stream.
+    pub is_assured: bool,
+    /// In nanoseconds since 1970, if `nf_conntrack_timestamp` is set.
+    pub started: Option<u64>,
     /// As `enum tcp_conntrack` numbers it. `None` for another protocol.
     pub tcp_state: Option<u8>,
     /// How long it lasts if it stays idle.
@@ -271,6 +279,10 @@ fn read_entry(attributes: &[u8]) -> Option<Entry> {
             translated: read_tuple(attribute(attributes, CTA_TUPLE_REPLY)?)?.reversed(),
         },
         is_answered: number(CTA_STATUS) & STATUS_SEEN_REPLY != 0,
+        is_assured: number(CTA_STATUS) & STATUS_ASSURED != 0,
+        started: attribute(attributes, CTA_TIMESTAMP)
+            .and_then(|times| array(times, CTA_TIMESTAMP_START))
+            .map(u64::from_be_bytes),
         tcp_state: tcp
             .and_then(|tcp| array(tcp, CTA_PROTOINFO_TCP_STATE))
             .map(|[state]| state),

@@ -26,6 +26,18 @@ pub fn families() -> impl Iterator<Item = Family> {
     (Family::ALL.into_iter()).filter(move |family| *family == Family::V4 || has_ipv6)
 }
 
+/// The families in which no table of ours has the rules that lead to the programs.
+pub fn unserved_families() -> Vec<Family> {
+    let has_rules = |family, name| {
+        let table = Table::named(family, name);
+        let found = Netlink::open_netfilter().and_then(|mut netlink| table.has_rules(&mut netlink));
+        found.unwrap_or(false)
+    };
+    let is_unserved =
+        |family: &Family| !has_rules(*family, TABLE) && !has_rules(*family, OWNED_TABLE);
+    families().filter(is_unserved).collect()
+}
+
 /// Removes all that a [`Keeper`] has left.
 pub fn remove_all(pins: &PinDir) -> Result<()> {
     // A kernel without nftables has none of it.

@@ -83,6 +83,10 @@ impl Table {
         Ok(chains.iter().filter_map(name).collect())
     }
 
+    pub fn has_rules(self, netlink: &mut Netlink) -> io::Result<bool> {
+        Ok(!self.list(netlink, libc::NFT_MSG_GETRULE)?.is_empty())
+    }
+
     /// A hash of all that the kernel says of the table.
     pub fn fingerprint(self, netlink: &mut Netlink) -> io::Result<u64> {
         let mut hasher = DefaultHasher::new();
