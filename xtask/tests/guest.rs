@@ -1,4 +1,4 @@
-//! What takes a whole machine: its root cgroup, its `/etc` and the usual pin folder.
+//! What takes a whole machine: its root cgroup and the usual pin folder.
 //!
 //! So only `cargo xtask vm` and `cargo xtask test --full` run these, in a guest.
 
@@ -56,24 +56,6 @@ fn in_guest_hooks_from_a_private_cgroup_namespace_outlive_its_cgroup() -> Result
     let backend = TcpListener::bind("127.0.0.2:8080")?;
     let client = TcpStream::connect("10.96.0.10:80")?;
     ensure!(backend.accept()?.1 == client.local_addr()?);
-    Ok(())
-}
-
-#[test]
-#[ignore = "needs a guest"]
-fn in_guest_check_names_the_bandwidth_plugin_where_there_is_no_tcx() -> Result<()> {
-    require_guest()?;
-    let file = Path::new("/etc/cni/net.d/10-pods.conflist");
-    fs::create_dir_all("/etc/cni/net.d")?;
-    fs::write(file, r#"{"plugins": [{"type": "bandwidth"}]}"#)?;
-    let output = Command::new(agent_binary()?).arg("check").output()?;
-    fs::remove_file(file)?;
-
-    let table = String::from_utf8(output.stdout)?;
-    let row = table.lines().find(|row| row.starts_with("ingress-qdisc"));
-    let row = row.with_context(|| table.clone())?;
-    let is_oldest = fs::read_to_string("/proc/sys/kernel/osrelease")?.starts_with("6.1.");
-    ensure!(row.contains("10-pods.conflist") == is_oldest, "{row}");
     Ok(())
 }
 

@@ -3,15 +3,12 @@
 use std::os::fd::AsFd;
 use std::path::Path;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 
-use super::catalog;
-use crate::datapath::attach::{self, Direction, Hook, clsact};
-use crate::datapath::sys::{self, LinkState};
+use super::devices::Devices;
+use crate::datapath::attach::{Direction, Hook, clsact};
+use crate::datapath::sys::{self, LinkState, Target};
 use crate::datapath::{Maps, Program};
-use crate::model::Printable;
-use crate::network::Network;
-use crate::network::netlink::Netlink;
 
 pub const SOCKET_PROGRAMS: [Program; 5] = [
     Program::Connect4,
@@ -29,75 +26,83 @@ pub fn our_link(pin_dir: &Path, hook: Hook) -> Option<LinkState> {
         .filter(|state| state.target != 0)
 }
 
-/// The node's devices, seen from the namespace that this process is in.
-pub struct Devices {
-    pub netlink: Netlink,
-    pub network: Network,
-}
-
-/// One side of a device that the proxy attaches to.
-pub struct DeviceHook {
-    pub hook: Hook,
-    /// Such as `eth0 ingress`.
+/// The node's end of a pod's device, where the tc path works.
+pub struct PodDevice {
+    pub index: u32,
     pub name: String,
-    /// `tcx` or `clsact`, if ours is there.
-    pub attached_by: Option<&'static str>,
-    pub filters: Vec<clsact::Filter>,
+    /// `ingress` and `egress`, each with `tcx` or `clsact` if our program is there.
+    pub sides: Vec<(&'static str, Option<&'static str>)>,
+    pub foreign: Vec<Foreign>,
 }
 
-impl Devices {
-    pub fn read() -> Result<Self> {
-        let mut netlink = Netlink::open()?;
-        let network = Network::read(&mut netlink)?;
-        Ok(Self { netlink, network })
-    }
+/// Other software's tc state on a pod's device.
+pub enum Foreign {
+    Program(u32),
+    /// A filter that runs no BPF program, by its kind.
+    Filter(String),
+    IngressQdisc,
+}
 
-    /// Fails in any network namespace but the one that `maps` serve: its devices are others.
-    pub fn of_node(maps: &Maps) -> Result<Self> {
-        ensure!(
-            catalog::settings(maps)?.host_netns_cookie == sys::netns_cookie()?,
-            "this is not the network namespace that the agent serves"
-        );
-        Self::read()
-    }
-
-    pub fn name(&self, index: u32) -> String {
-        let link = self.network.link(index);
-        link.map_or(format!("device {index}"), |link| {
-            Printable(&link.name).to_string()
-        })
-    }
-
-    pub fn hooks(&mut self, pin_dir: &Path) -> Result<Vec<DeviceHook>> {
+impl PodDevice {
+    pub fn all(devices: &mut Devices, pin_dir: &Path) -> Result<Vec<Self>> {
+        let qdiscs = clsact::qdiscs(&mut devices.netlink)?;
         let mut found = Vec::new();
-        for (hook, _) in self
-            .network
-            .pod_devices()
-            .flat_map(|link| attach::device_programs(link.index))
-        {
-            let Hook::Device(index, direction) = hook else {
-                continue;
+        for index in devices.network.pod_devices().map(|link| link.index) {
+            let mut device = Self {
+                index,
+                name: devices.name(index),
+                sides: Vec::new(),
+                foreign: Vec::new(),
             };
-            let filters = clsact::filters(&mut self.netlink, index, direction)?;
-            let attached_by = match our_link(pin_dir, hook) {
-                Some(_) => Some("tcx"),
-                None => filters
-                    .iter()
-                    .any(|filter| filter.is_ours)
-                    .then_some("clsact"),
-            };
-            let side = if direction == Direction::Ingress {
-                "ingress"
-            } else {
-                "egress"
-            };
-            found.push(DeviceHook {
-                hook,
-                name: format!("{} {side}", self.name(index)),
-                attached_by,
-                filters,
-            });
+            if qdiscs.contains(&(index, "ingress".into())) {
+                device.foreign.push(Foreign::IngressQdisc);
+            }
+            for direction in Direction::BOTH {
+                let filters = clsact::filters(&mut devices.netlink, index, direction)?;
+                device.add_side(pin_dir, direction, filters);
+            }
+            found.push(device);
         }
         Ok(found)
+    }
+
+    fn add_side(&mut self, pin_dir: &Path, direction: Direction, filters: Vec<clsact::Filter>) {
+        let hook = Hook::Device(self.index, direction);
+        let linked = our_link(pin_dir, hook).map(|link| link.program_id);
+        let attached_by = match linked {
+            Some(_) => Some("tcx"),
+            None => (filters.iter().any(|filter| filter.is_ours)).then_some("clsact"),
+        };
+        let side = match direction {
+            Direction::Ingress => "ingress",
+            Direction::Egress => "egress",
+        };
+        self.sides.push((side, attached_by));
+
+        // The kernel may have no tcx, and the device may have gone since it was listed.
+        let programs = sys::attached_programs(Target::Device(self.index), hook.attach_type());
+        let programs = programs.into_iter().flatten();
+        let others = programs.filter(|id| Some(*id) != linked);
+        self.foreign.extend(others.map(Foreign::Program));
+        let others = filters.into_iter().filter(|filter| !filter.is_ours);
+        self.foreign.extend(
+            others.map(|filter| {
+                (filter.program).map_or(Foreign::Filter(filter.kind), Foreign::Program)
+            }),
+        );
+    }
+
+    /// Why the tc path opens no flow here although it is on, in words that follow the device's name.
+    pub fn obstacle(&self, maps: &Maps) -> Result<Option<&'static str>> {
+        let entry = maps.interfaces.get(&self.index)?;
+        let is_attached = self.sides.iter().all(|(_, means)| means.is_some());
+        if is_attached && entry.is_some_and(|entry| entry.takes_flows != 0) {
+            return Ok(None);
+        }
+        Ok(Some(match self.foreign.first() {
+            Some(Foreign::IngressQdisc) => "has an ingress qdisc",
+            Some(_) => "has another tc program or filter",
+            None => "has not been set up by the agent yet",
+        }))
     }
 }

@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, HashMap};
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 
-use proxy_common::net::{ICMP, ICMPV6, Ip, TCP, UDP};
-use proxy_common::node::{Settings, Signal};
+use proxy_common::net::{ICMP, ICMPV6, Ip, SCTP, TCP, UDP};
+use proxy_common::node::Signal;
 use proxy_common::service::{
     BackendKey, Frontend, FrontendKey, FrontendKind, NodeId, ServicePortId, Set,
 };
@@ -31,12 +31,12 @@ pub fn ports(maps: &Maps, selector: Option<&Selector>) -> io::Result<Vec<Port>> 
     let mut ports = HashMap::new();
     maps.services.scan(|key: FrontendKey, frontend| {
         let (id, address) = (frontend.service_port, address((key.address, key.port)));
-        let dialled = node_port_ip
+        let original = node_port_ip
             .filter(|ip| {
                 frontend.kind() == FrontendKind::NodePort && ip.is_ipv4() == address.is_ipv4()
             })
             .map_or(address, |ip| SocketAddr::new(ip, key.port));
-        if selector.is_none_or(|selector| selector.matches(labels.get(&id), &[dialled])) {
+        if selector.is_none_or(|selector| selector.matches(labels.get(&id), &[original])) {
             let port = ports.entry(id).or_insert_with(|| Port {
                 id,
                 label: labels
@@ -104,10 +104,6 @@ pub fn set_in_force(maps: &Maps, frontend: &Frontend, set: Set) -> io::Result<Se
     Ok(frontend.set_in_force(set, || holds))
 }
 
-pub fn settings(maps: &Maps) -> io::Result<Settings> {
-    Ok(maps.settings.get(&0)?.unwrap_or_default())
-}
-
 pub fn address((ip, port): (Ip, u16)) -> SocketAddr {
     SocketAddr::new(ip.into(), port)
 }
@@ -133,6 +129,7 @@ pub fn protocol_name(protocol: u8) -> &'static str {
     match protocol {
         TCP => "TCP",
         UDP => "UDP",
+        SCTP => "SCTP",
         ICMP | ICMPV6 => "ICMP",
         _ => "other",
     }

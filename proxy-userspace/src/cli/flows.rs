@@ -1,21 +1,16 @@
-//! `flows`: the connections on the packet path.
+//! `flows`: the connections on the tc and conntrack paths.
 
 use std::io::{self, Write};
 use std::net::SocketAddr;
 
 use anyhow::Result;
-use proxy_common::flow::{Flow, Form};
-use proxy_common::net::TCP;
-use proxy_common::service::ServicePortId;
-use proxy_common::time::SECOND;
 use serde::Serialize;
 
 use super::catalog::{self, address};
+use super::connections::{self, SOCKET_PATH_CAVEAT};
 use super::output::{Report, cell};
 use super::selector::{Label, Selector};
-use crate::datapath::{self, Maps};
-
-pub const SHORTCUT_CAVEAT: &str = "Connections that took the socket shortcut have no flow, and are not counted here: `trace` shows them.";
+use crate::datapath::Maps;
 
 #[derive(Serialize)]
 pub struct Flows(Vec<Row>);
@@ -30,45 +25,34 @@ struct Row {
     /// What the backend sees, if that isn't the client.
     seen_as: Option<SocketAddr>,
     state: &'static str,
-    age_seconds: u32,
-    idle_seconds: u32,
-}
-
-/// Shows `visit` each flow that has not expired.
-pub fn scan(maps: &Maps, mut visit: impl FnMut(Flow)) -> io::Result<()> {
-    let (now, timeouts) = (datapath::now(), catalog::settings(maps)?.timeouts);
-    maps.scan_flows(|flow| {
-        if !flow.is_expired(now, &timeouts) {
-            visit(flow);
-        }
-    })
-}
-
-pub fn is_open_to_a_service(flow: &Flow) -> bool {
-    flow.service_port != ServicePortId::NONE && !flow.is_closed()
+    age_seconds: Option<u32>,
+    idle_seconds: Option<u32>,
+    path: &'static str,
 }
 
 pub fn read(maps: &Maps, selector: Option<&Selector>, all: bool) -> Result<Flows> {
-    let (labels, now) = (catalog::labels(maps)?, datapath::now());
+    let labels = catalog::labels(maps)?;
     let mut rows = Vec::new();
-    scan(maps, |flow| {
-        let (dialled, label) = (flow.request(Form::Original), labels.get(&flow.service_port));
-        let sent = flow.request(Form::Translated);
-        let ends @ [frontend, client, backend] =
-            [dialled.to(), dialled.from(), sent.to()].map(address);
-        if (all || is_open_to_a_service(&flow))
+    connections::scan(maps, |flow| {
+        let (label, client) = (
+            labels.get(&flow.service_port),
+            address(flow.original.from()),
+        );
+        let ends @ [frontend, _, backend] = [flow.frontend(), client, flow.backend()];
+        if (all || flow.is_open_to_a_service())
             && selector.is_none_or(|selector| selector.matches(label, &ends))
         {
             rows.push(Row {
                 service: label.cloned(),
-                protocol: catalog::protocol_name(flow.protocol),
+                protocol: catalog::protocol_name(flow.original.protocol),
                 client,
                 frontend,
                 backend,
-                seen_as: Some(address(sent.from())).filter(|source| *source != client),
-                state: state(&flow),
-                age_seconds: now.since(flow.opened) / SECOND,
-                idle_seconds: now.since(flow.last_seen) / SECOND,
+                seen_as: Some(address(flow.translated.from())).filter(|source| *source != client),
+                state: flow.state,
+                age_seconds: flow.age_seconds,
+                idle_seconds: flow.idle_seconds,
+                path: flow.path.name(),
             });
         }
     })?;
@@ -76,23 +60,11 @@ pub fn read(maps: &Maps, selector: Option<&Selector>, all: bool) -> Result<Flows
     Ok(Flows(rows))
 }
 
-fn state(flow: &Flow) -> &'static str {
-    if flow.protocol == TCP {
-        flow.tcp.state().name()
-    } else if flow.is_live() {
-        "stream"
-    } else if flow.is_answered() {
-        "answered"
-    } else {
-        "unanswered"
-    }
-}
-
 impl Report for Flows {
     fn write_text(&self, out: &mut dyn Write) -> io::Result<()> {
         writeln!(
             out,
-            "SERVICE\tPROTOCOL\tCLIENT\tFRONTEND\tBACKEND\tSEEN AS\tSTATE\tAGE\tIDLE"
+            "SERVICE\tPROTOCOL\tCLIENT\tFRONTEND\tBACKEND\tSEEN AS\tSTATE\tAGE\tIDLE\tPATH"
         )?;
         for row in &self.0 {
             let Row {
@@ -101,16 +73,17 @@ impl Report for Flows {
                 frontend,
                 backend,
                 state,
-                age_seconds,
-                idle_seconds,
+                path,
                 ..
             } = row;
             let (service, seen_as) = (cell(&row.service), cell(&row.seen_as));
+            let [age, idle] = [row.age_seconds, row.idle_seconds]
+                .map(|time| cell(&time.map(|seconds| format!("{seconds}s"))));
             writeln!(
                 out,
-                "{service}\t{protocol}\t{client}\t{frontend}\t{backend}\t{seen_as}\t{state}\t{age_seconds}s\t{idle_seconds}s"
+                "{service}\t{protocol}\t{client}\t{frontend}\t{backend}\t{seen_as}\t{state}\t{age}\t{idle}\t{path}"
             )?;
         }
-        writeln!(out, "\n{SHORTCUT_CAVEAT}")
+        writeln!(out, "\n{SOCKET_PATH_CAVEAT}")
     }
 }

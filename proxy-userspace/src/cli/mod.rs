@@ -4,6 +4,8 @@
 mod attachments;
 mod catalog;
 mod check;
+mod connections;
+mod devices;
 mod explain;
 mod flows;
 mod output;
@@ -40,7 +42,7 @@ const SELECTOR_HELP: &str = "[NAMESPACE/]NAME[:PORT], or IP[:PORT]";
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Show the agent, the hooks, table use, drops and ejected nodes
+    /// Show the agent, the three paths, table use, drops and ejected nodes
     Status {
         #[command(flatten)]
         output: Output,
@@ -52,11 +54,11 @@ pub enum Command {
         #[command(flatten)]
         output: Output,
     },
-    /// List the connections on the packet path
+    /// List the connections on the tc and conntrack paths
     Flows {
         #[arg(help = SELECTOR_HELP)]
         service: Option<Selector>,
-        /// Include closed connections, and other traffic whose ports are reserved
+        /// Include closed connections, and direct ones whose source port the tc path changed
         #[arg(long)]
         all: bool,
         #[command(flatten)]
@@ -72,7 +74,7 @@ pub enum Command {
         #[command(flatten)]
         output: Output,
     },
-    /// Print each new connection's backend, and each drop, as they happen
+    /// Print each new connection's path and backend, and each drop, as they happen
     Trace {
         #[arg(help = SELECTOR_HELP)]
         service: Option<Selector>,

@@ -2,14 +2,15 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::io::{self, Write};
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use anyhow::{Result, bail};
 use proxy_common::service::{NodeId, ServicePortId, Set};
 use serde::Serialize;
 
-use super::catalog::{self, Port, address};
-use super::flows;
+use super::catalog::{self, Port};
+use super::connections::{self, SOCKET_PATH_CAVEAT};
+use super::devices::Devices;
 use super::output::Report;
 use super::selector::{Label, Selector};
 use crate::datapath::Maps;
@@ -25,6 +26,8 @@ struct PortRow {
     protocol: &'static str,
     scheduler: &'static str,
     affinity_seconds: Option<u32>,
+    /// It has the annotation `ebpf-proxy/datapath: conntrack`.
+    conntrack_only: bool,
     frontends: Vec<FrontendRow>,
     backends: Vec<BackendRow>,
 }
@@ -49,9 +52,9 @@ struct BackendRow {
 /// The open flows of one port.
 #[derive(Default)]
 struct Connections {
-    /// Under the address that was dialled.
+    /// By original destination.
     frontends: HashMap<SocketAddr, u64>,
-    backends: HashMap<SocketAddr, (NodeId, u64)>,
+    backends: HashMap<SocketAddr, (Option<NodeId>, u64)>,
 }
 
 pub fn read(maps: &Maps, selector: Option<&Selector>) -> Result<Services> {
@@ -60,36 +63,52 @@ pub fn read(maps: &Maps, selector: Option<&Selector>) -> Result<Services> {
         bail!("no Service in the kernel matches {selector}");
     }
     let mut connections = HashMap::<ServicePortId, Connections>::new();
-    flows::scan(maps, |flow| {
-        if flows::is_open_to_a_service(&flow) {
+    connections::scan(maps, |flow| {
+        if flow.is_open_to_a_service() {
             let port = connections.entry(flow.service_port).or_default();
-            *port
-                .frontends
-                .entry(address((flow.frontend, flow.frontend_port)))
-                .or_default() += 1;
-            let backend = address((flow.backend, flow.backend_port));
-            port.backends.entry(backend).or_insert((flow.node, 0)).1 += 1;
+            *port.frontends.entry(flow.frontend()).or_default() += 1;
+            let (node, count) = port.backends.entry(flow.backend()).or_default();
+            (*node, *count) = (node.or(flow.node), *count + 1);
         }
     })?;
+    let mut devices = Devices::of_node(maps).ok();
     let rows = ports.into_iter().map(|port| {
         let connections = connections.remove(&port.id).unwrap_or_default();
-        port_row(maps, port, &connections)
+        port_row(maps, &mut devices, port, &connections)
     });
     Ok(Services(rows.collect::<io::Result<_>>()?))
 }
 
-fn port_row(maps: &Maps, port: Port, connections: &Connections) -> io::Result<PortRow> {
-    let is_frontend =
-        |dialled: &SocketAddr| port.frontends.iter().any(|(address, _)| address == dialled);
+/// Where a backend is that no map lists any more.
+fn locate(maps: &Maps, devices: &mut Option<Devices>, ip: IpAddr) -> io::Result<NodeId> {
+    const REMOTE: NodeId = NodeId { id: u32::MAX };
+    let Some(devices) = devices else {
+        return Ok(NodeId::UNKNOWN);
+    };
+    let is_local = maps.node_addrs.get(&ip.into())?.is_some() || devices.route_to_pod(ip).is_some();
+    Ok(if is_local { NodeId::LOCAL } else { REMOTE })
+}
+
+fn port_row(
+    maps: &Maps,
+    devices: &mut Option<Devices>,
+    port: Port,
+    connections: &Connections,
+) -> io::Result<PortRow> {
+    let is_frontend = |original: &SocketAddr| {
+        port.frontends
+            .iter()
+            .any(|(address, _)| address == original)
+    };
     let frontends = port.frontends.iter().map(|(address, frontend)| {
-        let leads_here = |dialled: &SocketAddr| {
-            let is_node_port = address.ip().is_unspecified() && !is_frontend(dialled);
-            dialled == address || (is_node_port && dialled.port() == address.port())
+        let leads_here = |original: &SocketAddr| {
+            let is_node_port = address.ip().is_unspecified() && !is_frontend(original);
+            original == address || (is_node_port && original.port() == address.port())
         };
         let counts = connections
             .frontends
             .iter()
-            .filter(|(dialled, _)| leads_here(dialled));
+            .filter(|(original, _)| leads_here(original));
         FrontendRow {
             kind: frontend.kind().name(),
             address: *address,
@@ -102,9 +121,6 @@ fn port_row(maps: &Maps, port: Port, connections: &Connections) -> io::Result<Po
     // A port's frontends share their sets. Each later state here overrides an earlier one.
     let (_, shared) = &port.frontends[0];
     let mut backends = BTreeMap::new();
-    for (address, (node, _)) in &connections.backends {
-        backends.insert(*address, (*node, "draining"));
-    }
     let in_force = catalog::set_in_force(maps, shared, Set::Cluster)?;
     let replaced = (in_force != Set::Cluster).then_some((Set::Cluster, "ejected"));
     for (set, state) in replaced
@@ -113,6 +129,12 @@ fn port_row(maps: &Maps, port: Port, connections: &Connections) -> io::Result<Po
     {
         for (address, node) in catalog::backends(maps, shared, set)? {
             backends.insert(address, (node, state));
+        }
+    }
+    for (address, (node, _)) in &connections.backends {
+        if !backends.contains_key(address) {
+            let node = node.map_or_else(|| locate(maps, devices, address.ip()), Ok)?;
+            backends.insert(*address, (node, "draining"));
         }
     }
     let backends = backends
@@ -132,6 +154,7 @@ fn port_row(maps: &Maps, port: Port, connections: &Connections) -> io::Result<Po
         protocol: catalog::protocol_name(port.protocol),
         scheduler: shared.scheduler().name(),
         affinity_seconds: Some(shared.affinity_seconds).filter(|seconds| *seconds != 0),
+        conntrack_only: shared.conntrack_only != 0,
         frontends: frontends.collect(),
         backends: backends.collect(),
     })
@@ -162,6 +185,9 @@ impl Report for Services {
                 if let Some(seconds) = port.affinity_seconds {
                     write!(out, ", affinity {seconds}s")?;
                 }
+                if port.conntrack_only {
+                    write!(out, ", conntrack only")?;
+                }
                 if frontend.has_source_ranges {
                     write!(out, ", source ranges")?;
                 }
@@ -187,6 +213,6 @@ impl Report for Services {
                 )?;
             }
         }
-        writeln!(out, "\n{}", flows::SHORTCUT_CAVEAT)
+        writeln!(out, "\n{SOCKET_PATH_CAVEAT}")
     }
 }

@@ -12,6 +12,7 @@ use anyhow::{Context, Result, ensure};
 use aya::maps::{MapData, RingBuf};
 use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::signal::{SigSet, Signal};
+use proxy_common::policy;
 use proxy_common::report::{Decision, Outcome, TRACE_LEASE, TraceLease};
 use proxy_common::service::{FrontendKind, ServicePortId};
 use serde::Serialize;
@@ -46,6 +47,7 @@ struct Line {
     frontend: SocketAddr,
     backend: Option<SocketAddr>,
     masquerade: bool,
+    path: &'static str,
 }
 
 /// Tracing is on while this is renewed. A signal ends it, and the process with it.
@@ -153,6 +155,7 @@ impl<'a> Filter<'a> {
             frontend,
             backend: known(backend),
             masquerade: decision.masquerade != 0,
+            path: policy::Path::from_code(decision.path).name(),
         })
     }
 }
@@ -169,6 +172,7 @@ impl Line {
             outcome,
             protocol,
             frontend,
+            path,
             ..
         } = self;
         let (client, backend, service) =
@@ -180,7 +184,7 @@ impl Line {
         };
         writeln!(
             out,
-            "{time}  {outcome:19}  {protocol:5}  {client:21}  {frontend:21}  {backend:21}  {service}{masquerade}"
+            "{time}  {outcome:19}  {protocol:5}  {client:21}  {frontend:21}  {backend:21}  {path:9}  {service}{masquerade}"
         )
     }
 }
@@ -204,7 +208,7 @@ pub fn run(
         output::print(|out| {
             writeln!(
                 out,
-                "{:24}  {:19}  PROTO  {:21}  {:21}  {:21}  SERVICE",
+                "{:24}  {:19}  PROTO  {:21}  {:21}  {:21}  PATH       SERVICE",
                 "TIME", "OUTCOME", "CLIENT", "FRONTEND", "BACKEND"
             )
         })?;

@@ -67,7 +67,9 @@ pub fn cgroup(config: &Config) -> Result<Finding> {
             )
         } else if is_partial && cgroup.holds_this_process() {
             Finding::warn(
-                format!("{path} is this process's own cgroup, so other pods would get no shortcut"),
+                format!(
+                    "{path} is this process's own cgroup, so other pods would not take the socket path"
+                ),
                 REMEDY,
             )
         } else if attached.is_some_and(|link| link.target != cgroup.id) {
@@ -108,6 +110,9 @@ pub fn bpffs(pin_dir: &Path) -> Finding {
     }
     if !pin_dir.join("layout").exists() {
         return Finding::ok(format!("{path}, with nothing pinned yet"));
+    }
+    if matches!(datapath::pinned_version(pin_dir), Ok(Some(1))) {
+        return Finding::ok(format!("{path}, with layout 1, which the agent converts"));
     }
     match Maps::open(pin_dir) {
         Ok(_) => Finding::ok(format!("{path}, with maps that this build can adopt")),

@@ -1,5 +1,7 @@
 //! `check`: a preflight that changes nothing.
 
+mod bypassed;
+mod conntrack;
 mod firewall;
 mod machine;
 mod neighbours;
@@ -8,7 +10,7 @@ mod rulesets;
 
 use std::io::{self, Write};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Result, anyhow, ensure};
 use serde::Serialize;
 
 use super::output::Report;
@@ -70,26 +72,30 @@ pub fn run(config: &Config) -> Findings {
     let results = [
         ("kernel", Ok(machine::kernel())),
         ("programs", machine::programs(config)),
+        ("modules", Ok(conntrack::modules())),
         ("cgroup", machine::cgroup(config)),
         ("bpffs", Ok(machine::bpffs(&config.pin_dir))),
+        ("nftables-table", conntrack::table(&config.pin_dir)),
         ("forwarding", routing::forwarding(config)),
         ("routes", routing::routes(config)),
+        ("bridge-netfilter", routing::bridge_netfilter(config)),
         ("kube-proxy-rules", chains().map(firewall::kube_proxy_rules)),
         ("kube-ipvs0", neighbours::ipvs_device()),
         (
             "forward-policy",
             chains().map(|chains| firewall::forward_policy(chains, config)),
         ),
-        ("host-firewall", chains().map(firewall::early_filters)),
+        (
+            "host-firewall",
+            chains().and_then(|chains| bypassed::filters(chains, &config.pin_dir)),
+        ),
         (
             "dnat-rules",
-            chains().and_then(|chains| firewall::dnat_rules(chains, config)),
+            chains().and_then(|chains| bypassed::dnat_rules(chains, &config.pin_dir)),
         ),
         ("other-programs", neighbours::other_programs(config)),
-        ("ingress-qdisc", neighbours::ingress_qdiscs()),
         ("nfs-smb", machine::network_mounts()),
-        ("snat-ports", routing::snat_ports(config)),
-        ("conntrack", firewall::conntrack(&config.conntrack)),
+        ("conntrack", Ok(conntrack::capacity(&config.conntrack))),
     ];
     let row = |(check, result): (_, Result<_>)| Row {
         check,
@@ -131,14 +137,4 @@ impl Report for Findings {
         }
         Ok(())
     }
-}
-
-/// The numbers in a parameter under `/proc/sys/net`.
-fn sysctl(name: &str) -> Result<Vec<u64>> {
-    let text = std::fs::read_to_string(format!("/proc/sys/net/{name}"))
-        .with_context(|| format!("can't read net/{name}"))?;
-    Ok(text
-        .split_whitespace()
-        .map(str::parse)
-        .collect::<Result<_, _>>()?)
 }

@@ -1,18 +1,18 @@
-//! Forwarding, routes and port ranges.
+//! Forwarding, bridging and routes.
 
+use std::collections::BTreeSet;
+use std::fs;
 use std::net::IpAddr;
-use std::ops::RangeInclusive;
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result};
 
-use super::{Finding, sysctl};
-use crate::cli::attachments::Devices;
+use super::Finding;
+use crate::cli::devices::Devices;
+use crate::cli::output::some_of;
 use crate::cli::route;
 use crate::config::Config;
 use crate::datapath::Maps;
 use crate::model::{Family, PerFamily};
-
-const USUAL_NODE_PORTS: RangeInclusive<u64> = 30000..=32767;
 
 /// Each family in use, with one of its ClusterIPs if an agent has written any.
 fn families(config: &Config) -> Vec<(Family, Option<IpAddr>)> {
@@ -43,15 +43,14 @@ fn families(config: &Config) -> Vec<(Family, Option<IpAddr>)> {
 pub fn forwarding(config: &Config) -> Result<Finding> {
     let (mut on, mut off) = (Vec::new(), Vec::new());
     for (family, _) in families(config) {
-        let name = if family == Family::V4 {
-            "ipv4/ip_forward"
-        } else {
-            "ipv6/conf/all/forwarding"
+        let name = match family {
+            Family::V4 => "net.ipv4.ip_forward",
+            Family::V6 => "net.ipv6.conf.all.forwarding",
         };
-        if sysctl(name)? == [0] {
-            off.push(format!("net.{}", name.replace('/', ".")));
-        } else {
+        if is_on(name)? {
             on.push(family.to_string());
+        } else {
+            off.push(name);
         }
     }
     Ok(if off.is_empty() {
@@ -64,10 +63,9 @@ pub fn forwarding(config: &Config) -> Result<Finding> {
     })
 }
 
-/// The node's own packets are routed before any program sees them.
+/// The node's own packets are routed before netfilter sees them, as under kube-proxy.
 pub fn routes(config: &Config) -> Result<Finding> {
-    const REMEDY: &str =
-        "add a default route, or one for the Service range, through the node's main device";
+    const REMEDY: &str = "add a default route, or one for the Service range";
     let mut devices = Devices::read()?;
     let mut found = Vec::new();
     for (family, sample) in families(config) {
@@ -80,7 +78,7 @@ pub fn routes(config: &Config) -> Result<Finding> {
         };
         let Some(route) = route else {
             return Ok(match sample {
-                Some(_) => Finding::fail(
+                Some(_) => Finding::warn(
                     format!("the node's own processes have no route to {target}"),
                     REMEDY,
                 ),
@@ -92,49 +90,46 @@ pub fn routes(config: &Config) -> Result<Finding> {
                 ),
             });
         };
-        let device = devices.name(route.device);
-        if devices
-            .network
-            .link(route.device)
-            .is_some_and(|link| link.kind == "dummy")
-        {
-            return Ok(Finding::fail(
-                format!("{target} is routed to the dummy device {device}, where no program runs"),
-                REMEDY,
-            ));
-        }
-        found.push(format!("{target} by {device}"));
+        found.push(format!("{target} by {}", devices.name(route.device)));
     }
     Ok(Finding::ok(found.join(", ")))
 }
 
-pub fn snat_ports(config: &Config) -> Result<Finding> {
-    let Some(ports) = &config.snat_ports else {
-        return Ok(Finding::ok("netfilter picks masqueraded ports"));
-    };
-    let [low, high] = sysctl("ipv4/ip_local_port_range")?[..] else {
-        bail!("net.ipv4.ip_local_port_range is not a range");
-    };
-    let (first, last) = (u64::from(*ports.start()), u64::from(*ports.end()));
-    let overlaps: Vec<_> = [
-        ("ephemeral ports", low..=high),
-        ("usual NodePorts", USUAL_NODE_PORTS),
-    ]
-    .into_iter()
-    .filter(|(_, other)| first <= *other.end() && *other.start() <= last)
-    .map(|(name, other)| format!("the {name} ({}-{})", other.start(), other.end()))
-    .collect();
-    Ok(if overlaps.is_empty() {
-        Finding::ok(format!(
-            "{first}-{last} is clear of the ephemeral ports and the usual NodePorts"
-        ))
+/// Without it, a reply between two pods on one bridge never meets conntrack's NAT.
+pub fn bridge_netfilter(config: &Config) -> Result<Finding> {
+    let devices = Devices::read()?;
+    let bridges: BTreeSet<_> = (devices.network.pod_devices())
+        .filter_map(|link| link.controller)
+        .map(|bridge| devices.name(bridge))
+        .collect();
+    if bridges.is_empty() {
+        return Ok(Finding::ok("no pod is on a bridge"));
+    }
+    let parameters = families(config)
+        .into_iter()
+        .map(|(family, _)| match family {
+            Family::V4 => "net.bridge.bridge-nf-call-iptables",
+            Family::V6 => "net.bridge.bridge-nf-call-ip6tables",
+        });
+    // They don't exist until the module is loaded.
+    let off: Vec<_> = parameters
+        .filter(|name| !is_on(name).unwrap_or(false))
+        .collect();
+    let bridges = some_of(bridges);
+    Ok(if off.is_empty() {
+        Finding::ok(format!("on for {bridges}"))
     } else {
         Finding::warn(
-            format!(
-                "{first}-{last} overlaps {}, so more clashes have to be remapped",
-                overlaps.join(" and ")
-            ),
-            "change --snat-port-range or net.ipv4.ip_local_port_range",
+            format!("off, so the conntrack path can't connect two pods on {bridges}"),
+            format!("modprobe br_netfilter; sysctl -w {}=1", off.join("=1 ")),
         )
     })
+}
+
+fn is_on(parameter: &str) -> Result<bool> {
+    let text = fs::read_to_string(format!("/proc/sys/{}", parameter.replace('.', "/")));
+    Ok(text
+        .with_context(|| format!("can't read {parameter}"))?
+        .trim()
+        != "0")
 }

@@ -1,15 +1,12 @@
-//! Who is asking, and which path serves them.
+//! Who is asking, and where they are.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::IpAddr;
 
 use anyhow::Result;
-use proxy_common::net::TCP;
 use proxy_common::node::Settings;
-use proxy_common::policy::{self, Obstacle, Source};
-use proxy_common::service::Frontend;
+use proxy_common::policy::{self, Source};
 
-use crate::cli::attachments::Devices;
-use crate::cli::route;
+use crate::cli::devices::Devices;
 use crate::datapath::Maps;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,10 +20,12 @@ pub struct Client {
     pub ip: Option<IpAddr>,
     pub place: Place,
     pub source: Source,
+    /// The devices by which a pod's packets may arrive. `None` if it may be any pod.
+    pub devices: Option<Vec<u32>>,
 }
 
 impl Client {
-    /// The client at `ip`, or else any pod on this node, as it dials `frontend`.
+    /// The client at `ip`, or else any pod on this node, as it connects to `frontend`.
     pub fn locate(
         maps: &Maps,
         settings: &Settings,
@@ -49,17 +48,27 @@ impl Client {
                 ip,
                 place: Place::LocalPod,
                 source,
+                devices: None,
             });
         };
-        let (place, from_pod_device) = if maps.node_addrs.get(&ip.into())?.is_some() {
-            (Place::Node, false)
-        } else {
-            locate_by_route(maps, ip)?
-        };
+        let (mut place, mut arrivals) = (Place::Node, Vec::new());
+        if maps.node_addrs.get(&ip.into())?.is_none() {
+            let mut devices = Devices::of_node(maps)?;
+            (place, arrivals) = match devices.route_to_pod(ip) {
+                Some(routed) => (Place::LocalPod, devices.ports_to_pod(routed, ip)),
+                None => (Place::Elsewhere, Vec::from_iter(devices.route_to(ip))),
+            };
+        }
+        let mut from_pod_device = false;
+        for index in &arrivals {
+            from_pod_device |=
+                (maps.interfaces.get(index)?).is_some_and(|device| device.leads_to_pods != 0);
+        }
         Ok(Self {
             ip: Some(ip),
             place,
             source: settings.detect(ip.into(), from_pod_device),
+            devices: Some(arrivals),
         })
     }
 
@@ -81,68 +90,4 @@ impl Client {
         };
         self.ip.map_or(place.into(), |ip| format!("{ip}, {place}"))
     }
-
-    /// Why the socket hook leaves this client's connections to the packet path, if it does.
-    pub fn shortcut_obstacle(
-        &self,
-        settings: &Settings,
-        is_hooked: bool,
-        protocol: u8,
-        (address, frontend): &(SocketAddr, Frontend),
-    ) -> Option<&'static str> {
-        let of_frontend = policy::socket_obstacle(
-            &proxy_common::service::FrontendKey::new(
-                proxy_common::net::TCP,
-                (address.ip().into(), address.port()),
-            ),
-            frontend,
-            settings,
-        );
-        let obstacles = [
-            (protocol != TCP, "only TCP takes the socket shortcut"),
-            (
-                of_frontend.is_some(),
-                of_frontend.map_or("", Obstacle::name),
-            ),
-            (
-                self.place == Place::Elsewhere,
-                "the client's socket is not on this node",
-            ),
-            (!is_hooked, "no socket hook is attached"),
-            (
-                self.place == Place::LocalPod && settings.socket_host_only != 0,
-                "--socket-lb is host",
-            ),
-        ];
-        obstacles
-            .into_iter()
-            .find_map(|(applies, reason)| applies.then_some(reason))
-    }
-}
-
-/// A pod of this node is on the link of a veth or bridge that isn't the node's way out.
-/// Also returns whether local-traffic detection counts that device as the pods'.
-fn locate_by_route(maps: &Maps, ip: IpAddr) -> Result<(Place, bool)> {
-    let mut devices = Devices::of_node(maps)?;
-    let Some(route) = route::lookup(&mut devices.netlink, ip) else {
-        return Ok((Place::Elsewhere, false));
-    };
-    let uplink = route::default(&mut devices.netlink, ip);
-    let link = devices.network.link(route.device);
-    let is_pod = !route.has_gateway
-        && uplink.is_none_or(|uplink| uplink.device != route.device)
-        && link.is_some_and(|link| {
-            matches!(&*link.kind, "veth" | "netkit" | "bridge" | "openvswitch")
-        });
-    let leads_to_pods = maps.interfaces.entries()?.iter().any(|(index, device)| {
-        [*index, device.bridge].contains(&route.device) && device.leads_to_pods != 0
-    });
-    Ok((
-        if is_pod {
-            Place::LocalPod
-        } else {
-            Place::Elsewhere
-        },
-        leads_to_pods,
-    ))
 }

@@ -2,8 +2,9 @@
 
 mod client;
 mod endpoints;
+mod path;
 
-use std::collections::BTreeMap;
+use std::collections::HashSet;
 use std::io::{self, Write};
 use std::net::{IpAddr, SocketAddr};
 use std::path::Path;
@@ -12,18 +13,18 @@ use anyhow::{Result, bail, ensure};
 use proxy_common::node::Settings;
 use proxy_common::policy;
 use proxy_common::report::Outcome;
-use proxy_common::service::{Frontend, FrontendKind, RangeKey, ServicePortId};
+use proxy_common::service::{Frontend, FrontendKey, RangeKey, ServicePortId, Set};
 use serde::Serialize;
 
 use self::client::{Client, Place};
 use self::endpoints::Endpoint;
-use super::attachments;
+use self::path::{Attempt, Paths, Skipped};
 use super::catalog::{self, Port};
 use super::output::{Report, cell};
 use super::selector::{Label, Selector};
 use crate::admin::{self, Question, ServiceAnswer};
-use crate::datapath::attach::Hook;
-use crate::datapath::{Maps, Program};
+use crate::datapath::Maps;
+use crate::model::Family;
 
 #[derive(Default, Serialize)]
 pub struct Explanation {
@@ -31,7 +32,7 @@ pub struct Explanation {
     notes: Vec<String>,
 }
 
-/// One client dialling one address.
+/// One client connecting to one address.
 #[derive(Default, Serialize)]
 struct Case {
     service: Option<Label>,
@@ -43,6 +44,10 @@ struct Case {
     /// As `trace` names it, or `untouched`.
     outcome: &'static str,
     verdict: String,
+    /// `None` if it is untouched.
+    path: Option<&'static str>,
+    /// The paths before that one.
+    skipped: Vec<Skipped>,
     masquerade: bool,
     endpoints: Vec<Endpoint>,
 }
@@ -50,8 +55,8 @@ struct Case {
 const UNTOUCHED: &str = "untouched";
 
 struct Explainer<'a> {
-    pin_dir: &'a Path,
-    maps: Maps,
+    maps: &'a Maps,
+    paths: Paths<'a>,
     settings: Settings,
     from: Option<IpAddr>,
 }
@@ -61,9 +66,9 @@ pub fn read(pin_dir: &Path, selector: &Selector, from: Option<IpAddr>) -> Result
     let mut ports = catalog::ports(&maps, Some(selector))?;
     let from = from.map(|ip| ip.to_canonical());
     let explainer = Explainer {
-        pin_dir,
-        settings: catalog::settings(&maps)?,
-        maps,
+        maps: &maps,
+        paths: Paths::read(&maps, pin_dir)?,
+        settings: maps.settings()?,
         from,
     };
     if ports.is_empty() {
@@ -73,7 +78,7 @@ pub fn read(pin_dir: &Path, selector: &Selector, from: Option<IpAddr>) -> Result
                 why_absent(pin_dir, label)
             ),
             Selector::Address(ip, _) => Ok(Explanation {
-                frontends: vec![explainer.stray(selector, *ip)?],
+                frontends: vec![explainer.unserved(selector, *ip)?],
                 notes: Vec::new(),
             }),
         };
@@ -112,24 +117,19 @@ pub fn read(pin_dir: &Path, selector: &Selector, from: Option<IpAddr>) -> Result
                 found.map_or(&[][..], |(_, endpoints)| endpoints)
             });
             for frontend in &port.frontends {
-                explanation
-                    .frontends
-                    .push(explainer.case(port, frontend, planned)?);
+                let case = explainer.case(port, frontend, planned, &mut explanation.notes)?;
+                explanation.frontends.push(case);
             }
         }
         explanation
             .notes
             .extend(answer.into_iter().flat_map(|answer| answer.notices));
     }
-    if explanation
-        .frontends
-        .iter()
-        .any(|case| case.outcome == Outcome::SocketTranslated.name())
-    {
-        explanation.notes.push(
-            "the packet path takes over from the shortcut for a bound socket, a sandboxed pod, a pod with a mesh sidecar, and a pod that may be its own backend".into(),
-        );
+    if !explainer.paths.is_on_node {
+        explanation.notes.push("this is not the agent's network namespace, so the pods' devices and the nftables table were not looked at".into());
     }
+    let mut seen = HashSet::new();
+    explanation.notes.retain(|note| seen.insert(note.clone()));
     Ok(explanation)
 }
 
@@ -174,118 +174,68 @@ impl Explainer<'_> {
     fn case(
         &self,
         port: &Port,
-        dialled @ (address, frontend): &(SocketAddr, Frontend),
+        (address, frontend): &(SocketAddr, Frontend),
         planned: Option<&[admin::Endpoint]>,
+        notes: &mut Vec<String>,
     ) -> Result<Case> {
-        let maps = &self.maps;
+        let maps = self.maps;
         let client = Client::locate(maps, &self.settings, self.from, address.ip())?;
-        let mut case = Case {
+        let masquerade_all = self.settings.masquerade_all != 0;
+        let route = policy::route(frontend, client.for_policy(), masquerade_all);
+        let set = catalog::set_in_force(maps, frontend, route.set)?;
+        let is_admitted = match client.ip.filter(|_| frontend.restricted != 0) {
+            Some(ip) => self.is_in_ranges(port.id, ip)?,
+            None => true,
+        };
+        let mut endpoints = Vec::new();
+        if is_admitted {
+            let backends = catalog::backends(maps, frontend, set)?;
+            let tie = client
+                .ip
+                .map(|ip| endpoints::tie(maps, frontend, &backends, ip));
+            endpoints = endpoints::compare(&backends, set, planned, tie.transpose()?.flatten());
+        }
+        let used = endpoints.iter().filter(|endpoint| endpoint.used);
+        let backends: Vec<_> = used.map(|endpoint| endpoint.address).collect();
+        let attempt = Attempt {
+            client: &client,
+            key: FrontendKey::new(port.protocol, (address.ip().into(), address.port())),
+            frontend,
+            backends: &backends,
+        };
+        let choice = self.paths.choose(&attempt)?;
+        notes.extend(choice.notes);
+
+        let masquerade = choice.path == policy::Path::Conntrack
+            && !backends.is_empty()
+            && (route.masquerade || attempt.always_reaches_itself());
+        let case = Case {
             service: Some(port.label.clone()),
             protocol: Some(catalog::protocol_name(port.protocol)),
             kind: Some(frontend.kind().name()),
             address: address.to_string(),
             policy: Some(catalog::policy_name(frontend)),
             client: Some(client.describe()),
+            path: Some(choice.path.name()),
+            skipped: choice.skipped,
+            masquerade,
+            endpoints,
             ..Case::default()
         };
-        let bound = maps.node_addrs.get(&address.ip().into())?;
-        if frontend.kind() == FrontendKind::ClusterIp
-            && bound.is_some_and(|bound| bound.overrides_cluster_ip != 0)
-        {
-            return Ok(case.ending(
-                UNTOUCHED,
-                "untouched: the address is bound on this node, and whatever listens there answers",
-            ));
-        }
-        if let Some(ip) = client.ip.filter(|_| frontend.restricted != 0)
-            && !self.is_in_ranges(port.id, ip)?
-        {
-            return Ok(case.ending(
-                Outcome::SourceRange.name(),
-                "dropped: the client is outside loadBalancerSourceRanges",
-            ));
-        }
-
-        let route = policy::route(
-            frontend,
-            client.for_policy(),
-            self.settings.masquerade_all != 0,
-        );
-        let set = catalog::set_in_force(maps, frontend, route.set)?;
-        let backends: BTreeMap<_, _> = catalog::backends(maps, frontend, set)?;
-        let tie = client
-            .ip
-            .map(|ip| endpoints::tie(maps, frontend, &backends, ip))
-            .transpose()?;
-        case.endpoints = endpoints::compare(&backends, set, planned, tie.flatten());
-        if backends.is_empty() {
-            let (outcome, verdict) = match (frontend.slots(set), frontend.has_endpoints) {
-                (0, 0) => (
-                    Outcome::NoEndpoints,
-                    "refused: the Service has no usable endpoint",
-                ),
-                (0, _) => (
-                    Outcome::NoLocalEndpoints,
-                    "dropped: the policy is Local, and this node has no endpoint",
-                ),
-                _ => (
-                    Outcome::MissingBackend,
-                    "dropped: its backends are missing from the map",
-                ),
-            };
-            return Ok(case.ending(outcome.name(), verdict));
-        }
-
-        let hook = Hook::Socket(if address.is_ipv4() {
-            Program::Connect4
+        let case = if !is_admitted {
+            let verdict = "dropped: the client is outside loadBalancerSourceRanges";
+            case.ending(Outcome::SourceRange.name(), verdict)
+        } else if backends.is_empty() {
+            let (outcome, verdict) = without_backend(frontend, set);
+            case.ending(outcome.name(), verdict)
         } else {
-            Program::Connect6
-        });
-        let is_hooked = attachments::our_link(self.pin_dir, hook).is_some();
-        let is_own_backend = client.place == Place::LocalPod
-            && backends
-                .keys()
-                .any(|backend| Some(backend.ip()) == client.ip);
-        let obstacle = client
-            .shortcut_obstacle(&self.settings, is_hooked, port.protocol, dialled)
-            .or(is_own_backend
-                .then_some("the client may reach itself, and is masqueraded when it does"));
-        let choice = format!(
-            "{} over the {} set",
-            frontend.scheduler().name(),
-            set.name()
-        );
-        let Some(obstacle) = obstacle else {
-            let source = if client.place == Place::Node {
-                "from the node's address on the way to the backend"
-            } else {
-                "source kept"
-            };
-            return Ok(case.ending(
-                Outcome::SocketTranslated.name(),
-                &format!("socket shortcut, at connect(); {choice}; {source}"),
-            ));
+            case.translated(&attempt, choice.path, set)
         };
-        case.masquerade = route.masquerade;
-        let source = if route.masquerade {
-            "masqueraded"
-        } else {
-            "source kept"
-        };
-        let is_unjudged = frontend.restricted != 0 && client.ip.is_none();
-        let proviso = if is_unjudged {
-            "; only for clients in loadBalancerSourceRanges"
-        } else {
-            ""
-        };
-        Ok(case.ending(
-            Outcome::Translated.name(),
-            &format!("packet path ({obstacle}); {choice}; {source}{proviso}"),
-        ))
+        Ok(self.unless_conntrack_is_down(case, address.ip()))
     }
 
     /// An address that is no frontend.
-    fn stray(&self, selector: &Selector, ip: IpAddr) -> Result<Case> {
+    fn unserved(&self, selector: &Selector, ip: IpAddr) -> Result<Case> {
         let is_the_nodes = self.maps.node_addrs.get(&ip.into())?.is_some();
         let (outcome, verdict) = match self.maps.cluster_ips.get(&ip.into())? {
             _ if is_the_nodes => (
@@ -306,11 +256,27 @@ impl Explainer<'_> {
             ),
             None => (UNTOUCHED, "untouched: not a Service's address on this node"),
         };
-        Ok(Case {
+        let case = Case {
             address: selector.to_string(),
+            path: (outcome != UNTOUCHED).then_some(policy::Path::Conntrack.name()),
             ..Case::default()
+        };
+        Ok(self.unless_conntrack_is_down(case.ending(outcome, verdict), ip))
+    }
+
+    fn unless_conntrack_is_down(&self, case: Case, destination: IpAddr) -> Case {
+        if case.path != Some(policy::Path::Conntrack.name())
+            || !self.paths.conntrack_is_down(Family::of(destination))
+        {
+            return case;
         }
-        .ending(outcome, verdict))
+        let verdict = "untouched: it needs the conntrack path, whose nftables table is missing";
+        Case {
+            path: None,
+            masquerade: false,
+            ..case
+        }
+        .ending(UNTOUCHED, verdict)
     }
 
     fn is_in_ranges(&self, owner: ServicePortId, ip: IpAddr) -> io::Result<bool> {
@@ -322,7 +288,45 @@ impl Explainer<'_> {
     }
 }
 
+/// The outcome and verdict for a client whose `set` has no backend.
+fn without_backend(frontend: &Frontend, set: Set) -> (Outcome, &'static str) {
+    match (frontend.slots(set), frontend.has_endpoints) {
+        (0, 0) => (
+            Outcome::NoEndpoints,
+            "refused: the Service has no usable endpoint",
+        ),
+        (0, _) => (
+            Outcome::NoLocalEndpoints,
+            "dropped: the policy is Local, and this node has no endpoint",
+        ),
+        _ => (
+            Outcome::MissingBackend,
+            "dropped: its backends are missing from the map",
+        ),
+    }
+}
+
 impl Case {
+    fn translated(self, attempt: &Attempt, path: policy::Path, set: Set) -> Self {
+        let Attempt {
+            client, frontend, ..
+        } = attempt;
+        let (outcome, source) = match path {
+            policy::Path::Socket if client.place == Place::Node => (
+                Outcome::SocketTranslated,
+                "from the node's address on the way to the backend",
+            ),
+            policy::Path::Socket => (Outcome::SocketTranslated, "source kept"),
+            _ if self.masquerade => (Outcome::Translated, "masqueraded"),
+            _ => (Outcome::Translated, "source kept"),
+        };
+        let mut verdict = format!("{} over the {set} set; {source}", frontend.scheduler());
+        if frontend.restricted != 0 && client.ip.is_none() {
+            verdict += "; only for clients in loadBalancerSourceRanges";
+        }
+        self.ending(outcome.name(), &verdict)
+    }
+
     fn ending(self, outcome: &'static str, verdict: &str) -> Self {
         Self {
             outcome,
@@ -348,6 +352,18 @@ impl Report for Explanation {
                     writeln!(out, "  Client:  {}", cell(&case.client))?;
                 }
                 None => writeln!(out, "{gap}{}", case.address)?,
+            }
+            if let Some(path) = case.path {
+                writeln!(out, "  Path:    {path}")?;
+            }
+            for alike in case.skipped.chunk_by(|a, b| a.reason == b.reason) {
+                let paths: Vec<_> = alike.iter().map(|skipped| skipped.path).collect();
+                writeln!(
+                    out,
+                    "           not {}: {}",
+                    paths.join(" or "),
+                    alike[0].reason
+                )?;
             }
             writeln!(out, "  Verdict: {}", case.verdict)?;
             if !case.endpoints.is_empty() {

@@ -175,15 +175,6 @@ pub struct Filter {
     pub is_ours: bool,
     pub kind: String,
     pub program: Option<u32>,
-    priority_and_protocol: u32,
-}
-
-impl Filter {
-    /// Filters of one priority must share their kind and protocol.
-    pub fn is_in_our_way(&self) -> bool {
-        self.priority_and_protocol >> 16 == PRIORITY_AND_PROTOCOL >> 16
-            && (self.kind != "bpf" || self.priority_and_protocol != PRIORITY_AND_PROTOCOL)
-    }
 }
 
 /// The filters on one side of a device, in the order in which they run.
@@ -204,7 +195,6 @@ pub fn filters(
             is_ours: header.handle == HANDLE && header.info == PRIORITY_AND_PROTOCOL,
             program: options.and_then(|options| netlink::number(options, TCA_BPF_ID)),
             kind,
-            priority_and_protocol: header.info,
         }
     };
     Ok(filters.map(filter).collect())

@@ -64,7 +64,7 @@ impl Chain {
             table: text(attributes, TABLE)?,
             name: text(attributes, Self::NAME)?,
             filters_at: attribute(attributes, HOOK)
-                .and_then(|hook| big_endian(&hook, HOOK_NUMBER))
+                .and_then(|hook| big_endian(hook, HOOK_NUMBER))
                 .filter(|_| is_filter),
             drops_by_default: big_endian(attributes, POLICY) == Some(libc::NF_DROP as u32),
         })
@@ -77,8 +77,8 @@ impl Chain {
         Ok(payloads.iter().filter_map(|p| Rule::decode(p)).collect())
     }
 
-    /// The keys of a set in this chain's table. An interval gives only its first key.
-    pub fn set_keys(&self, netlink: &mut Netlink, set: &str) -> io::Result<Vec<Vec<u8>>> {
+    /// The elements of a set in this chain's table.
+    pub fn set_intervals(&self, netlink: &mut Netlink, set: &str) -> io::Result<Vec<Interval>> {
         const SET: u16 = 2;
         const ELEMENTS: u16 = 3;
         const KEY: u16 = 1;
@@ -88,12 +88,43 @@ impl Chain {
         let payloads = netlink.dump_encoded(GET_SET_ELEMENT, &query)?;
         let elements = (payloads.iter())
             .filter_map(|payload| attribute(payload.get(4..)?, ELEMENTS))
-            .flat_map(|list| items(&list))
-            .filter(|element| big_endian(element, FLAGS).unwrap_or(0) & INTERVAL_END == 0);
-        Ok(elements
-            .filter_map(|element| value(&element, KEY))
-            .collect())
+            .flat_map(items)
+            .filter_map(|element| {
+                let is_start = big_endian(&element, FLAGS).unwrap_or(0) & INTERVAL_END == 0;
+                Some((value(&element, KEY)?, is_start))
+            });
+        Ok(intervals(elements.collect()))
     }
+}
+
+/// A first and a last key.
+pub type Interval = [Vec<u8>; 2];
+
+/// The kernel lists an interval as two elements: its first key, and the key after its last.
+/// Each of `elements` says whether it is a start.
+fn intervals(mut elements: Vec<(Vec<u8>, bool)>) -> Vec<Interval> {
+    elements.sort();
+    let has_intervals = elements.iter().any(|(_, is_start)| !is_start);
+    let starts = elements
+        .iter()
+        .enumerate()
+        .filter(|(_, (_, is_start))| *is_start);
+    let interval = |(at, (first, _)): (usize, &(Vec<u8>, bool))| match elements.get(at + 1) {
+        Some((end, false)) => [first.clone(), key_before(end.clone())],
+        None if has_intervals => [first.clone(), vec![u8::MAX; first.len()]],
+        _ => [first.clone(), first.clone()],
+    };
+    starts.map(interval).collect()
+}
+
+fn key_before(mut key: Vec<u8>) -> Vec<u8> {
+    for byte in key.iter_mut().rev() {
+        *byte = byte.wrapping_sub(1);
+        if *byte != u8::MAX {
+            break;
+        }
+    }
+    key
 }
 
 pub struct Rule {
@@ -122,7 +153,7 @@ impl Rule {
         let list = attribute(attributes, EXPRESSIONS).unwrap_or_default();
         Some(Self {
             handle: u64::from_be_bytes(*attribute(attributes, HANDLE)?.first_chunk()?),
-            expressions: items(&list).into_iter().map(expression).collect(),
+            expressions: items(list).into_iter().map(expression).collect(),
             user_data: attribute(attributes, USER_DATA)
                 .unwrap_or_default()
                 .to_vec(),
@@ -145,13 +176,22 @@ impl Rule {
         }
     }
 
-    pub fn jumps_to(&self) -> Option<String> {
+    /// The attributes of the verdict that it ends with.
+    fn verdict(&self) -> Option<&[u8]> {
         const DATA: u16 = 2;
         const VERDICT: u16 = 2;
-        const CHAIN: u16 = 2;
         let last = self.expressions.last().filter(|e| e.name == "immediate")?;
-        let verdict = attribute(&attribute(&last.attributes, DATA)?, VERDICT)?;
-        text(&verdict, CHAIN)
+        attribute(attribute(&last.attributes, DATA)?, VERDICT)
+    }
+
+    pub fn jumps_to(&self) -> Option<String> {
+        const CHAIN: u16 = 2;
+        text(self.verdict()?, CHAIN)
+    }
+
+    pub fn drops(&self) -> bool {
+        const CODE: u16 = 1;
+        (self.verdict().and_then(|verdict| big_endian(verdict, CODE))) == Some(libc::NF_DROP as u32)
     }
 }
 
@@ -199,4 +239,33 @@ fn big_endian(attributes: &[u8], kind: u16) -> Option<u32> {
 fn value(attributes: &[u8], kind: u16) -> Option<Vec<u8>> {
     const VALUE: u16 = 1;
     attribute(attribute(attributes, kind)?, VALUE).map(Vec::from)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn set_elements_pair_up_into_intervals() {
+        let read = |elements: &[(u16, bool)]| -> Vec<_> {
+            let key = |(key, is_start): &(u16, bool)| (key.to_be_bytes().to_vec(), *is_start);
+            let found = intervals(elements.iter().map(key).collect()).into_iter();
+            found
+                .map(|keys| keys.map(|key| u16::from_be_bytes([key[0], key[1]])))
+                .collect()
+        };
+        assert_eq!(read(&[(9, true), (3, true)]), [[3, 3], [9, 9]]);
+        let adjacent_and_open = [
+            (900, true),
+            (512, false),
+            (256, true),
+            (256, false),
+            (5, true),
+            (0, false),
+        ];
+        assert_eq!(
+            read(&adjacent_and_open),
+            [[5, 255], [256, 511], [900, u16::MAX]]
+        );
+    }
 }

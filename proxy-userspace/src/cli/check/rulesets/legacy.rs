@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::io;
 
-use super::{Chain, Rule, destination_ports, is_dnat_target, is_kube_proxys};
+use super::{Action, Chain, Rule, action_of_target, addresses, destination_ports, is_kube_proxys};
 use crate::datapath::iptables::table::{self, Entry, Table};
 use crate::model::Family;
 
@@ -13,9 +13,10 @@ pub fn chains(family: Family, name: &str) -> io::Result<Vec<Chain>> {
     let table = Table::read(family, name)?;
     let user_chains: HashMap<_, _> = table.user_chains().collect();
     let rule = |entry: Entry| Rule {
-        destinations: entry.destination().into_iter().collect(),
+        destinations: entry.destination().map(addresses).into_iter().collect(),
         ports: (entry.matches()).find_map(|(name, data)| destination_ports(&name, data)),
-        is_dnat: is_dnat_target(&entry.target().0),
+        action: action_of_target(&entry.target().0)
+            .or((entry.verdict() == Some(table::verdict(libc::NF_DROP))).then_some(Action::Block)),
         jumps_to: entry.jump().and_then(|to| user_chains.get(&to).cloned()),
     };
     let chain = |title: &str| Chain {

@@ -3,6 +3,7 @@
 mod legacy;
 mod nft;
 
+use std::net::IpAddr;
 use std::ops::RangeInclusive;
 
 use anyhow::{Context, Result};
@@ -27,14 +28,21 @@ pub struct Chain {
     pub rules: Vec<Rule>,
 }
 
-/// As much of a rule as tells whether it redirects a Service's address.
+/// As much of a rule as tells whether it redirects or blocks a Service's address.
 #[derive(Debug, Default)]
 pub struct Rule {
     /// Empty unless the rule asks for certain destinations.
-    pub destinations: Vec<IpNet>,
+    pub destinations: Vec<RangeInclusive<IpAddr>>,
     pub ports: Option<RangeInclusive<u16>>,
-    pub is_dnat: bool,
+    pub action: Option<Action>,
     pub jumps_to: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Action {
+    Dnat,
+    /// Drop or reject.
+    Block,
 }
 
 impl Chain {
@@ -87,6 +95,14 @@ fn destination_ports(name: &str, data: &[u8]) -> Option<RangeInclusive<u16>> {
     (inversions & NOT_DESTINATION == 0).then_some(first..=last)
 }
 
-fn is_dnat_target(name: &str) -> bool {
-    matches!(name, "DNAT" | "REDIRECT")
+fn action_of_target(name: &str) -> Option<Action> {
+    match name {
+        "DNAT" | "REDIRECT" => Some(Action::Dnat),
+        "REJECT" => Some(Action::Block),
+        _ => None,
+    }
+}
+
+fn addresses(range: IpNet) -> RangeInclusive<IpAddr> {
+    range.network()..=range.broadcast()
 }

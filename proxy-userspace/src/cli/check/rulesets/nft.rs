@@ -1,11 +1,11 @@
 //! The chains of nftables, which include those of iptables-nft.
 
 use std::io;
+use std::net::IpAddr;
+use std::ops::RangeInclusive;
 
-use ipnet::IpNet;
-
-use super::{Chain, Rule, destination_ports, is_dnat_target, is_kube_proxys};
-use crate::datapath::iptables::listing::{self, Expression};
+use super::{Action, Chain, Rule, action_of_target, addresses, destination_ports, is_kube_proxys};
+use crate::datapath::iptables::listing::{self, Expression, Interval};
 use crate::datapath::iptables::table::masked_range;
 use crate::network::netlink::{Netlink, text};
 
@@ -24,8 +24,8 @@ pub fn chains() -> io::Result<Vec<Chain>> {
         if !is_kube_proxys(&listed.table, &listed.name) {
             for rule in listed.rules(&mut netlink)? {
                 // The set may have gone with its rule.
-                let keys = |set: &str| listed.set_keys(&mut netlink, set).unwrap_or_default();
-                rules.push(summarise(&rule, keys));
+                let set = |name: &str| listed.set_intervals(&mut netlink, name).unwrap_or_default();
+                rules.push(summarise(&rule, set));
             }
         }
         chains.push(Chain {
@@ -66,12 +66,16 @@ fn load(payload: &Expression) -> Loaded {
     }
 }
 
-fn range(mut address: Vec<u8>, mask: &[u8]) -> Option<IpNet> {
+fn range(mut address: Vec<u8>, mask: &[u8]) -> Option<RangeInclusive<IpAddr>> {
     address.resize(mask.len(), 0);
-    masked_range(&address, mask)
+    masked_range(&address, mask).map(addresses)
 }
 
-fn summarise(listed: &listing::Rule, mut set_keys: impl FnMut(&str) -> Vec<Vec<u8>>) -> Rule {
+fn between([first, last]: Interval, mask: &[u8]) -> Option<RangeInclusive<IpAddr>> {
+    Some(*range(first, mask)?.start()..=*range(last, mask)?.end())
+}
+
+fn summarise(listed: &listing::Rule, mut set: impl FnMut(&str) -> Vec<Interval>) -> Rule {
     const CMP_OPERATOR: u16 = 2;
     const CMP_DATA: u16 = 3;
     const EQUALS: u32 = 0;
@@ -82,6 +86,7 @@ fn summarise(listed: &listing::Rule, mut set_keys: impl FnMut(&str) -> Vec<Vec<u
     const DNAT: u32 = 1;
     let mut rule = Rule {
         ports: (listed.matches()).find_map(|(name, data)| destination_ports(&name, &data)),
+        action: listed.drops().then_some(Action::Block),
         jumps_to: listed.jumps_to(),
         ..Rule::default()
     };
@@ -110,15 +115,21 @@ fn summarise(listed: &listing::Rule, mut set_keys: impl FnMut(&str) -> Vec<Vec<u
             ("lookup", Loaded::Destination(mask))
                 if expression.number(LOOKUP_FLAGS).unwrap_or(0) == 0 =>
             {
-                let keys = set_keys(&text(&expression.attributes, LOOKUP_SET).unwrap_or_default());
-                let found = keys.into_iter().filter_map(|key| range(key, &mask));
+                let intervals = set(&text(&expression.attributes, LOOKUP_SET).unwrap_or_default());
+                let found = intervals
+                    .into_iter()
+                    .filter_map(|keys| between(keys, &mask));
                 rule.destinations.extend(found);
             }
-            ("nat", _) => rule.is_dnat |= expression.number(NAT_TYPE) == Some(DNAT),
-            ("redir", _) => rule.is_dnat = true,
+            ("nat", _) if expression.number(NAT_TYPE) == Some(DNAT) => {
+                rule.action = Some(Action::Dnat)
+            }
+            ("redir", _) => rule.action = Some(Action::Dnat),
+            ("reject", _) => rule.action = Some(Action::Block),
             _ => {
                 let target = expression.xtables("target");
-                rule.is_dnat |= target.is_some_and(|(name, _)| is_dnat_target(&name));
+                rule.action =
+                    (rule.action).or(target.and_then(|(name, _)| action_of_target(&name)));
             }
         }
     }

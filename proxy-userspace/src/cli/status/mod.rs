@@ -1,5 +1,7 @@
 //! `status`: the state of the proxy on this node, at a glance.
 
+mod paths;
+
 use std::collections::BTreeMap;
 use std::fs::{File, TryLockError};
 use std::io::{self, Write};
@@ -10,9 +12,11 @@ use proxy_common::LAYOUT_VERSION;
 use proxy_common::report::Outcome;
 use serde::Serialize;
 
-use super::attachments::{self, Devices, SOCKET_PROGRAMS};
+use self::paths::PathStatus;
+use super::attachments::{self, PodDevice, SOCKET_PROGRAMS};
 use super::catalog;
-use super::output::{Report, some_of};
+use super::devices::Devices;
+use super::output::{Report, cell, some_of};
 use crate::admin::{self, Question};
 use crate::datapath::Maps;
 use crate::datapath::attach::Hook;
@@ -24,6 +28,7 @@ pub struct Status {
     pin_dir: String,
     layout_version: u32,
     agent: Agent,
+    paths: [PathStatus; 3],
     socket_hooks: Vec<String>,
     device_hooks: DeviceHooks,
     /// A node's name, or its id in the maps if no agent says.
@@ -86,20 +91,26 @@ pub fn read(pin_dir: &Path) -> Result<Status> {
             .collect()
     };
     let socket_hooks = SOCKET_PROGRAMS.map(Hook::Socket).into_iter();
+    let pod_devices =
+        Devices::of_node(&maps).and_then(|mut devices| PodDevice::all(&mut devices, pin_dir));
     let tables = maps.usage()?.into_iter();
     Ok(Status {
         pin_dir: Printable(&pin_dir.to_string_lossy()).to_string(),
         // `Maps` opens no other.
         layout_version: LAYOUT_VERSION,
         agent,
+        paths: paths::read(&maps, pin_dir, &pod_devices)?,
         socket_hooks: socket_hooks
             .filter(|hook| attachments::our_link(pin_dir, *hook).is_some())
             .map(Hook::name)
             .collect(),
-        device_hooks: device_hooks(&maps, pin_dir).unwrap_or_else(|error| DeviceHooks {
-            error: Some(format!("{error:#}")),
-            ..DeviceHooks::default()
-        }),
+        device_hooks: match &pod_devices {
+            Ok(devices) => device_hooks(devices, maps.settings()?.tc_off == 0),
+            Err(error) => DeviceHooks {
+                error: Some(format!("{error:#}")),
+                ..DeviceHooks::default()
+            },
+        },
         ejected_nodes: ejected_nodes(&maps, &known_nodes)?,
         tables: tables
             .map(|(name, entries, capacity)| Table {
@@ -122,17 +133,18 @@ fn is_locked(pin_dir: &Path) -> io::Result<bool> {
     }
 }
 
-fn device_hooks(maps: &Maps, pin_dir: &Path) -> Result<DeviceHooks> {
+fn device_hooks(devices: &[PodDevice], is_tc_on: bool) -> DeviceHooks {
     let mut summary = DeviceHooks::default();
-    for hook in Devices::of_node(maps)?.hooks(pin_dir)? {
-        match hook.attached_by {
-            Some(means) => {
-                (summary.attached, summary.attached_by) = (summary.attached + 1, Some(means))
+    for device in devices {
+        for (side, attached_by) in &device.sides {
+            if attached_by.is_some() {
+                (summary.attached, summary.attached_by) = (summary.attached + 1, *attached_by);
+            } else if is_tc_on && device.foreign.is_empty() {
+                summary.missing.push(format!("{} {side}", device.name));
             }
-            None => summary.missing.push(hook.name),
         }
     }
-    Ok(summary)
+    summary
 }
 
 fn ejected_nodes(maps: &Maps, names: &[String]) -> io::Result<Vec<String>> {
@@ -202,6 +214,22 @@ impl Report for Status {
         writeln!(out, "Device hooks\t{}", self.device_hooks.describe())?;
         writeln!(out, "Ejected nodes\t{}", list(&self.ejected_nodes))?;
 
+        writeln!(out, "\nPATH\tSTATE\tCONNECTIONS\tOPEN\tDETAIL")?;
+        for PathStatus {
+            name,
+            state,
+            connections,
+            open,
+            detail,
+        } in &self.paths
+        {
+            writeln!(
+                out,
+                "{name}\t{state}\t{connections}\t{}\t{detail}",
+                cell(open)
+            )?;
+        }
+
         writeln!(out, "\nTABLE\tENTRIES\tCAPACITY\tUSE")?;
         for Table {
             name,
@@ -215,10 +243,7 @@ impl Report for Status {
                 entries * 100 / u64::from(*capacity).max(1)
             )?;
         }
-        for (heading, counts) in [
-            ("NEW CONNECTIONS", &self.connections),
-            ("DROPS", &self.drops),
-        ] {
+        for (heading, counts) in [("OUTCOME", &self.connections), ("DROPS", &self.drops)] {
             writeln!(out, "\n{heading}\tCOUNT")?;
             let seen: Vec<_> = counts.iter().filter(|(_, count)| **count != 0).collect();
             if seen.is_empty() {
