@@ -20,14 +20,14 @@ stored! { 4,
     }
 }
 
-stored! { 856,
+stored! { 872,
     /// Value of `flow_table`.
     pub struct Bucket {
         pub lock: bpf_spin_lock,
         pub _pad: u32,
-        /// Each flow's [`Place::tag`], or zero for a free way. They are read without
-        /// the lock, to pass the packets that belong to no flow.
-        pub tags: [u16; WAYS],
+        /// By [`Form`], each flow's [`Place::tag`], or zero for a free way. They are read
+        /// without the lock, to pass the packets that belong to no flow.
+        pub tags: [[u16; WAYS]; 2],
         pub flows: [Flow; WAYS],
     }
 }
@@ -90,10 +90,15 @@ coded! {
 }
 
 impl Bucket {
+    #[inline(always)]
+    const fn is_free(&self, way: usize) -> bool {
+        self.tags[0][way] == 0
+    }
+
     /// The way of the flow that has `request` in `form`, even if it has expired.
     #[inline(always)]
     fn way_of(&self, request: &Tuple, form: Form) -> Option<usize> {
-        (0..WAYS).find(|&way| self.tags[way] != 0 && self.flows[way].has(request, form))
+        (0..WAYS).find(|&way| !self.is_free(way) && self.flows[way].has(request, form))
     }
 
     /// The way of the flow that has `request` in `form`. An expired one is ended instead.
@@ -115,7 +120,7 @@ impl Bucket {
 
     #[inline(always)]
     pub const fn end(&mut self, way: usize) {
-        self.tags[way % WAYS] = 0;
+        (self.tags[0][way % WAYS], self.tags[1][way % WAYS]) = (0, 0);
     }
 
     /// Ends the flow in `way` if it has expired.
@@ -132,10 +137,8 @@ impl Bucket {
     /// change its port can't. So the last way is kept for those.
     #[inline(always)]
     pub fn insert(&mut self, flow: &Flow) -> Insertion {
-        if self
-            .way_of(&flow.request(Form::Original), Form::Original)
-            .is_some()
-        {
+        let original = flow.request(Form::Original);
+        if self.way_of(&original, Form::Original).is_some() {
             return Insertion::Exists;
         }
         let translated = flow.request(Form::Translated);
@@ -150,7 +153,8 @@ impl Bucket {
         let way = way % WAYS;
         self.flows[way] = *flow;
         self.flows[way].ownership = ownership as u8;
-        self.tags[way] = Place::of(&translated).tag;
+        self.tags[Form::Original as usize][way] = Place::of(&original).tag;
+        self.tags[Form::Translated as usize][way] = Place::of(&translated).tag;
         Insertion::Inserted
     }
 
@@ -160,14 +164,15 @@ impl Bucket {
         let has_ended =
             |old: &Flow| old.is_closed() && flow.opened.since(old.last_seen) >= CLOSED_GRACE;
         (0..ways)
-            .find(|&way| self.tags[way] == 0)
+            .find(|&way| self.is_free(way))
             .or_else(|| (0..ways).find(|&way| has_ended(&self.flows[way])))
     }
 
     /// Every flow, including those that have expired.
     pub fn iter(&self) -> impl Iterator<Item = &Flow> {
-        let ways = self.tags.iter().zip(&self.flows);
-        ways.filter(|(tag, _)| **tag != 0).map(|(_, flow)| flow)
+        (0..WAYS)
+            .filter(|way| !self.is_free(*way))
+            .map(|way| &self.flows[way])
     }
 }
 

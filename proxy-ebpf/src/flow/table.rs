@@ -14,11 +14,21 @@ fn bucket_of(place: Place) -> Option<Shared<Bucket>> {
     FLOW_TABLE.slot(place.bucket(FLOW_BUCKETS.load()))
 }
 
-/// Whether a flow may lead from this client to this backend. It takes no lock.
+/// Whether a flow may have `request` in either form. It takes no lock.
 #[inline(always)]
 pub fn may_have(request: &Tuple) -> bool {
     let place = Place::of(request);
-    bucket_of(place).is_some_and(|bucket| has_tag(bucket.tags(), place.tag))
+    bucket_of(place).is_some_and(|bucket| {
+        has_tag(bucket.tags(Form::Original), place.tag)
+            || has_tag(bucket.tags(Form::Translated), place.tag)
+    })
+}
+
+/// Whether a flow may be translated to `request`. It takes no lock.
+#[inline(always)]
+pub fn may_lead_to(request: &Tuple) -> bool {
+    let place = Place::of(request);
+    bucket_of(place).is_some_and(|bucket| has_tag(bucket.tags(Form::Translated), place.tag))
 }
 
 /// What becomes of a flow after a visit.

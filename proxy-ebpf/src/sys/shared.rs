@@ -7,7 +7,7 @@ use core::ptr::{self, NonNull};
 
 use aya_ebpf::helpers::generated::{bpf_spin_lock, bpf_spin_unlock};
 use bytemuck::Pod;
-use proxy_common::flow::Bucket;
+use proxy_common::flow::{Bucket, Form};
 
 use super::kernel;
 
@@ -89,10 +89,13 @@ macro_rules! atomics {
 atomics!(u32, u64);
 
 impl Shared<Bucket> {
-    /// The tags, without the lock. A flow that is there throughout is among them.
+    /// The tags of one form, without the lock. A flow that is there throughout is among them.
     #[inline(always)]
-    pub fn tags(self) -> [u64; 2] {
-        let tags = self.field(|bucket| &bucket.tags).0.cast::<u64>();
+    pub fn tags(self, form: Form) -> [u64; 2] {
+        let tags = self
+            .field(|bucket| &bucket.tags[form as usize])
+            .0
+            .cast::<u64>();
         // SAFETY: they are two aligned words.
         unsafe { [tags.read_volatile(), tags.add(1).read_volatile()] }
     }

@@ -44,7 +44,7 @@ subprogram!(
     /// see half of the connection. So it is addressed to the bridge, and routed as well.
     fn route_bridged_reply(skb: Skb, packet: &Packet) -> Option<()> {
         let request = packet.tuple().reversed();
-        table::may_have(&request).then_some(())?;
+        table::may_lead_to(&request).then_some(())?;
         let bridge = table::visit(
             &request,
             Form::Translated,

@@ -25,7 +25,7 @@ pub fn open(skb: Skb, packet: &Packet) -> Option<Verdict> {
         return None;
     }
     let request = packet.tuple();
-    if table::may_have(request) && is_held_by_open_flow(packet) {
+    if table::may_lead_to(request) && is_held_by_open_flow(packet) {
         let failure = move_source_port(skb, packet)?;
         report::count(failure);
         return Some(Verdict::Drop);

@@ -88,11 +88,12 @@ fn passes_tuple(
             prefilter_has(FilterBit::cluster_range(destination))
                 || table::may_have(&tuple)
                 || (is_udp && prefilter_has(FilterBit::udp_backend(tuple.to())))
-                || (!skb.is_for_device() && table::may_have(&tuple.reversed()))
+                || (!skb.is_for_device() && table::may_lead_to(&tuple.reversed()))
         }
         Direction::ToPod => {
-            table::may_have(&tuple.reversed())
+            table::may_lead_to(&tuple.reversed())
                 || (is_udp && prefilter_has(FilterBit::cluster_range(source)))
+                || (is_udp && prefilter_has(FilterBit::udp_backend(tuple.from())))
         }
     };
     Some(!matters)

@@ -113,7 +113,7 @@ mod tests {
         const GIB: u64 = 1 << 30;
         assert_eq!(flows_for(1, GIB), 65_536);
         assert_eq!(flows_for(8, 32 * GIB), 262_144);
-        assert_eq!(flows_for(64, 107 * GIB / 16), 131_072);
+        assert_eq!(flows_for(64, 109 * GIB / 16), 131_072);
         assert_eq!(flows_for(256, 1024 * GIB), 1 << 20);
     }
 
