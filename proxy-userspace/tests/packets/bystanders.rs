@@ -6,17 +6,11 @@ use proxy_userspace::datapath::Program;
 
 use crate::rig::*;
 
-const HOOKS: [Program; 5] = [
-    Program::Ingress,
-    Program::Egress,
-    Program::Loopback,
-    Program::BareIngress,
-    Program::BareEgress,
-];
+const HOOKS: [Program; 2] = [Program::Ingress, Program::Egress];
 
 /// `None` if the kernel won't try a frame that is too short for its IP header.
 fn run(node: &Node, program: Program, frame: &[u8]) -> Option<(Verdict, Vec<u8>)> {
-    match node.try_frame(program, node.trial(Port::Pod), frame) {
+    match node.try_frame(program, node.trial(), frame) {
         Err(error) if error.raw_os_error() == Some(libc::EINVAL) && frame.len() < 14 + 40 => None,
         result => Some(result.unwrap()),
     }
@@ -75,7 +69,7 @@ fn other_traffic_passes_unchanged_and_makes_no_flow() {
             // No Service range is known, so this may be anybody's.
             net.at(96, 11, 80),
             net.node(30_081),
-            net.outsider(30_080),
+            net.node_port(),
         ];
         for to in near_misses {
             for ip in shapes(net, net.pod(40_000), to) {
@@ -118,7 +112,7 @@ fn a_packet_cut_short_at_any_length_passes_unchanged() {
         ] {
             for frame in shapes(net, from, to).iter().map(|ip| framed(ip)) {
                 for len in 14..frame.len() {
-                    for program in [Program::Ingress, Program::Egress] {
+                    for program in HOOKS {
                         let result = run(node, program, &frame[..len]);
                         assert!(
                             result.is_none_or(
@@ -134,7 +128,6 @@ fn a_packet_cut_short_at_any_length_passes_unchanged() {
         let ip = Packet::first(Kind::Tcp, net.pod(40_001), net.cluster_ip()).bytes();
         for len in 1..ip.len() {
             node.tap(Port::Pod).send(&ip[..len]);
-            node.tap(Port::Tunnel).send(&ip[..len]);
         }
         assert_eq!(
             (node.tap(Port::Uplink).try_receive(), node.flows()),
@@ -265,11 +258,14 @@ fn translation_neither_hides_nor_adds_damage() {
         // From a pod that no other test uses, as its fragments will be remembered.
         let target = Kind::ALL
             .map(|kind| Connection::open(node, kind, net.at(244, 8, 50_000), net.cluster_ip()));
-        let seeds = [target[0].dialled.ends(), target[0].seen.answer().ends()]
-            .map(|(from, to)| shapes(net, from, to));
+        let seeds = [
+            target[0].original.ends(),
+            target[0].translated.answer().ends(),
+        ]
+        .map(|(from, to)| shapes(net, from, to));
         let mut translated = 0;
         for frame in mutations(seeds.concat(), 4000) {
-            for program in [Program::Ingress, Program::Egress] {
+            for program in HOOKS {
                 let Some((Verdict::Next, after)) = run(node, program, &frame) else {
                     continue;
                 };

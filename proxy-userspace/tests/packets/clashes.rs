@@ -1,51 +1,103 @@
 //! Two connections never share a translated tuple.
 
-use std::collections::HashSet;
-use std::net::UdpSocket;
+use std::net::{SocketAddr, TcpListener, TcpStream};
 
+use nix::sched::{CloneFlags, unshare};
 use proxy_common::report::Outcome;
+use proxy_userspace::datapath::Program;
+use proxy_userspace::network::Network;
+use proxy_userspace::network::netlink::Netlink;
+use socket2::{Domain, Socket, Type};
 
 use crate::rig::*;
 
+/// Serves two Services that have the same backend.
+fn twin_services(node: &mut Node, net: Net, second_on_conntrack: bool) -> [SocketAddr; 2] {
+    let other = net.at(96, 11, 81);
+    node.serve(&Service::of(net, 1));
+    node.serve(&Service {
+        cluster_ip: other,
+        conntrack_only: second_on_conntrack,
+        ..Service::of(net, 1)
+    });
+    [net.cluster_ip(), other]
+}
+
+/// Opens a connection from one port to each of `destinations`, which all lead to one backend.
+#[track_caller]
+fn assert_kept_apart(node: &Node, kind: Kind, client: SocketAddr, destinations: [SocketAddr; 2]) {
+    let [first, second] = destinations
+        .map(|to| Connection::open_routed(node, Packet::first(kind, client, to), Port::Uplink));
+    assert_eq!(first.translated.from, client);
+    assert_eq!(second.translated.from.ip(), client.ip());
+    assert_ne!(second.translated.from, client);
+    first.assert_works(node);
+    second.assert_works(node);
+}
+
 #[test]
-fn one_port_may_dial_two_services_with_one_backend() {
-    each_case(Kind::ALL, |node, net, kind| {
-        let other = net.at(96, 11, 81);
-        node.serve(&Service::of(net, 1));
-        node.serve(&Service {
-            cluster_ip: other,
-            ..Service::of(net, 1)
-        });
-        let [first, second] = [net.cluster_ip(), other]
-            .map(|frontend| Connection::open(node, kind, net.pod(40_000), frontend));
-        assert_eq!(second.seen.from.ip(), first.seen.from.ip());
-        assert_ne!(second.seen.from, first.seen.from);
-        first.assert_works(node);
-        second.assert_works(node);
+fn one_port_may_reach_two_services_with_one_backend() {
+    each_case([false, true], |node, net, second_on_conntrack| {
+        let [one, other] = twin_services(node, net, second_on_conntrack);
+        for kind in Kind::ALL {
+            assert_kept_apart(node, kind, net.pod(40_000), [one, other]);
+            assert_kept_apart(node, kind, net.pod(40_001), [other, one]);
+        }
     });
 }
 
 #[test]
-fn a_direct_connection_moves_off_a_live_flows_tuple() {
+fn a_direct_connection_moves_off_an_open_flows_tuple() {
     each_case(Kind::ALL, |node, net, kind| {
         node.serve(&Service::of(net, 1));
-        let [served, direct] = [net.cluster_ip(), net.backend(1)]
+        assert_kept_apart(
+            node,
+            kind,
+            net.pod(40_000),
+            [net.cluster_ip(), net.backend(1)],
+        );
+    });
+}
+
+#[test]
+fn a_direct_connection_moves_off_the_port_that_another_was_moved_to() {
+    each_case(Kind::ALL, |node, net, kind| {
+        node.serve(&Service::of(net, 1));
+        let [served, moved] = [net.cluster_ip(), net.backend(1)]
             .map(|to| Connection::open(node, kind, net.pod(40_000), to));
-        assert_ne!(direct.seen.from, served.seen.from);
-        served.assert_works(node);
-        direct.assert_works(node);
+        let third = Connection::open(node, kind, moved.translated.from, net.backend(1));
+        for connection in [served, moved, third] {
+            connection.assert_works(node);
+        }
     });
 }
 
 #[test]
-fn a_direct_connection_takes_a_closed_flows_tuple() {
-    each_family(|node, net| {
+fn a_direct_connection_with_no_port_to_move_to_is_dropped_and_counted() {
+    each_case(Kind::ALL, |node, net, kind| {
         node.serve(&Service::of(net, 1));
-        let served = Connection::open(node, Kind::Tcp, net.pod(40_000), net.cluster_ip());
-        served.client_sends(node, FIN | ACK);
-        served.server_sends(node, FIN | ACK);
-        let direct = Connection::open(node, Kind::Tcp, net.pod(40_000), net.backend(1));
-        assert_eq!(direct.seen, direct.dialled);
+        // A port moves only by its two highest bits.
+        let served = [0, 1, 2, 3]
+            .map(|high| Connection::open(node, kind, net.pod(high << 14 | 2000), net.cluster_ip()));
+        let direct = Packet::first(kind, net.pod(2000), net.backend(1));
+        assert_eq!(node.verdict(Program::Ingress, &direct), Verdict::Drop);
+        assert_eq!(node.count(Outcome::PortsExhausted), 1);
+        served.iter().for_each(|flow| flow.assert_works(node));
+    });
+}
+
+#[test]
+fn a_closed_flow_gives_up_its_tuple() {
+    each_family(|node, net| {
+        let [one, other] = twin_services(node, net, false);
+        for to in [one, other, net.backend(1)] {
+            let connection = Connection::open(node, Kind::Tcp, net.pod(40_000), to);
+            assert_eq!(
+                connection.translated.ends(),
+                (net.pod(40_000), net.backend(1))
+            );
+            connection.close(node);
+        }
     });
 }
 
@@ -53,114 +105,77 @@ fn a_direct_connection_takes_a_closed_flows_tuple() {
 fn a_datagram_for_a_service_keeps_off_an_earlier_direct_ones_tuple() {
     each_family(|node, net| {
         node.serve(&Service::of(net, 1));
-        let [direct, served] = [net.backend(1), net.cluster_ip()]
-            .map(|to| Connection::open(node, Kind::Udp, net.pod(40_000), to));
-        assert_eq!(direct.seen, direct.dialled);
-        direct.assert_works(node);
-        served.assert_works(node);
-    });
-}
-
-#[test]
-fn a_syn_that_meets_an_earlier_direct_connection_is_retried_on_another_port() {
-    each_family(|node, net| {
-        node.serve(&Service::of(net, 1));
-        Connection::begin(node, Kind::Tcp, net.pod(40_000), net.cluster_ip());
-        let challenge = Packet {
-            flags: ACK,
-            ack: 1 << 31,
-            ..Packet::first(Kind::Tcp, net.backend(1), net.pod(40_000))
-        };
-        assert_eq!(node.forward(&challenge), challenge);
-        let retried = Connection::open(node, Kind::Tcp, net.pod(40_000), net.cluster_ip());
-        assert_ne!(retried.seen.from, net.pod(40_000));
-        assert_eq!(node.forward(&challenge), challenge);
-    });
-}
-
-#[test]
-fn a_clash_on_the_wire_leaves_the_clients_own_port_alone() {
-    each_family(|node, net| {
-        node.serve(&Service::of(net, 1));
-        let client = net.outsider(40_000);
-        let first = Connection::begin(node, Kind::Tcp, client, net.node_port());
-        let challenge = Packet {
-            flags: ACK,
-            ack: 1 << 31,
-            ..Packet::first(Kind::Tcp, first.seen.to, first.seen.from)
-        };
-        assert_eq!(node.enter(&challenge), challenge);
-        assert_eq!(node.count(Outcome::PortClash), 1);
-        assert_eq!(node.enter(&first.dialled).from, client);
-        assert_eq!(node.enter(&challenge), challenge);
-        Connection::open(node, Kind::Tcp, client, net.node_port()).assert_works(node);
-    });
-}
-
-#[test]
-fn masquerade_ports_run_out_and_only_closed_flows_give_theirs_up() {
-    each_family(|node, net| {
-        node.configure(|settings| settings.snat_ports = 8);
-        node.serve(&Service::of(net, 1));
-        let open = |port| Connection::open(node, Kind::Tcp, net.outsider(port), net.node_port());
-        let held: Vec<_> = (40_000..40_008).map(open).collect();
-        assert_eq!(
-            held.iter()
-                .map(|connection| connection.seen.from)
-                .collect::<HashSet<_>>()
-                .len(),
-            8
+        assert_kept_apart(
+            node,
+            Kind::Udp,
+            net.pod(40_000),
+            [net.backend(1), net.cluster_ip()],
         );
+    });
+}
 
-        let ninth = node.enter(&Packet::first(
-            Kind::Tcp,
-            net.outsider(41_000),
-            net.node_port(),
+/// Connects `client` to `backend` in a namespace of their own, which the device `probe` leads to.
+fn connect_elsewhere(client: SocketAddr, backend: SocketAddr) -> (TcpListener, TcpStream) {
+    let node = nix::unistd::gettid();
+    let connect = move || {
+        unshare(CloneFlags::CLONE_NEWNET).unwrap();
+        let flag = if client.is_ipv4() { "" } else { "nodad" };
+        ip(&format!(
+            "link set lo up
+             address add {} dev lo {flag}
+             address add {} dev lo {flag}
+             link add eth0 type veth peer name probe netns {node}\n",
+            client.ip(),
+            backend.ip()
         ));
-        let (verdict, _) = node
-            .try_frame(
-                proxy_userspace::datapath::Program::Egress,
-                node.trial(Port::Uplink),
-                &framed(&ninth.bytes()),
-            )
-            .unwrap();
-        assert_eq!(
-            (verdict, node.count(Outcome::PortsExhausted)),
-            (Verdict::Drop, 1)
-        );
-
-        held[0].client_sends(node, RST);
-        assert_eq!(open(41_000).seen.from, held[0].seen.from);
-        held[1..]
-            .iter()
-            .for_each(|connection| connection.assert_works(node));
-    });
+        let listener = TcpListener::bind(backend).unwrap();
+        let socket = Socket::new(Domain::for_address(client), Type::STREAM, None).unwrap();
+        socket.bind(&client.into()).unwrap();
+        socket.connect(&backend.into()).unwrap();
+        (listener, socket.into())
+    };
+    std::thread::spawn(connect).join().unwrap()
 }
 
 #[test]
-fn masquerade_spares_the_ports_of_the_nodes_sockets() {
+fn a_syn_keeps_off_the_tuple_of_one_of_the_pods_sockets() {
     each_family(|node, net| {
-        node.configure(|settings| settings.snat_ports = 4);
         node.serve(&Service::of(net, 1));
-        let _sockets =
-            [0, 1, 3].map(|offset| UdpSocket::bind(net.any(SNAT_PORTS.start + offset)).unwrap());
-        let connection = Connection::open(node, Kind::Udp, net.outsider(40_000), net.node_port());
-        assert_eq!(connection.seen.from, net.node(SNAT_PORTS.start + 2));
+        let _sockets = connect_elsewhere(net.pod(40_000), net.backend(1));
+        let links = Network::read(&mut Netlink::open().unwrap()).unwrap().links;
+        let pod = links.iter().find_map(|link| link.peer_netns).unwrap();
+        ip("link delete probe\n");
+        node.configure_device(|device| device.peer_netns = pod);
+        let destination = |port| node.translate(&net.request(Kind::Tcp, port)).to;
+        assert_eq!(
+            [40_000, 40_001].map(destination),
+            [net.cluster_ip(), net.backend(1)]
+        );
     });
 }
 
+/// The pods' device here is a tap, like a virtual machine's, so no socket can be looked up.
 #[test]
-fn a_connection_that_the_cni_masquerades_onto_our_tuple_is_moved() {
-    each_case(Kind::ALL, |node, net, kind| {
+fn a_syn_that_meets_an_unseen_direct_connection_is_retried_on_conntrack() {
+    each_family(|node, net| {
         node.serve(&Service::of(net, 1));
-        let ours = Connection::open(node, kind, net.outsider(40_000), net.node_port());
-        let moved = node.leave(&ours.seen);
+        let first = Packet::first(Kind::Tcp, net.pod(40_000), net.backend(1));
+        let direct = Connection::open_routed(node, first, Port::Uplink);
+        let syn = Packet {
+            seq: 1 << 30,
+            ..net.request(Kind::Tcp, 40_000)
+        };
         assert_eq!(
-            (moved.from.ip(), moved.to),
-            (ours.seen.from.ip(), ours.seen.to)
+            node.route(&syn, Port::Uplink).ends(),
+            direct.original.ends()
         );
-        assert_ne!(moved.from, ours.seen.from);
-        assert_eq!(node.enter(&moved.answer()), ours.seen.answer());
-        ours.assert_works(node);
+        // The backend answers such a SYN with an ACK of the connection that it has.
+        direct.assert_works(node);
+        assert_eq!(node.count(Outcome::PortClash), 1);
+
+        let retried = Connection::open_routed(node, syn, Port::Uplink);
+        assert_ne!(retried.translated.from, net.pod(40_000));
+        direct.assert_works(node);
+        assert_eq!(node.flows(), []);
     });
 }

@@ -2,6 +2,7 @@
 
 use std::net::SocketAddr;
 
+use proxy_common::report::Outcome;
 use proxy_userspace::datapath::Program;
 use proxy_userspace::datapath::sys::Trial;
 
@@ -27,45 +28,26 @@ fn error(from: SocketAddr, kind: (u8, u8), packet: &Packet, len: usize) -> Vec<u
     )
 }
 
-#[track_caller]
-fn cross(node: &Node, (entry, exit): (Port, Port), ip: &[u8]) -> Vec<u8> {
-    node.pass(
-        Program::Egress,
-        exit,
-        &node.pass(Program::Ingress, entry, ip),
-    )
-}
-
-const TO_POD: (Port, Port) = (Port::Uplink, Port::Pod);
-const FROM_POD: (Port, Port) = (Port::Pod, Port::Uplink);
-
 #[test]
-fn an_error_about_a_request_quotes_what_was_dialled() {
+fn an_error_about_a_request_quotes_the_original() {
     each_case(Kind::ALL, |node, net, kind| {
         node.serve(&Service::of(net, 1));
-        for (client, frontend) in [
-            (net.pod(40_000), net.cluster_ip()),
-            (net.outsider(40_000), net.node_port()),
-        ] {
-            for extensions in [vec![], vec![60, 60]] {
-                let dialled = Packet {
-                    extensions,
-                    ..Packet::first(kind, client, frontend).carrying(33)
-                };
-                let seen = node.forward(&dialled);
-                // A quote can't end inside the checksum and still be rebuilt here.
-                let lens =
-                    (4..=seen.segment().len()).filter(|len| *len != kind.checksum_offset() + 1);
-                for (len, kind) in lens.zip(kinds(net).into_iter().cycle()) {
-                    for sender in [net.backend(1), net.at(1, 1, 0)] {
-                        let ports = (Port::Uplink, Port::towards(client));
-                        let delivered = cross(node, ports, &error(sender, kind, &seen, len));
-                        assert_eq!(
-                            delivered,
-                            error(frontend, kind, &dialled, len),
-                            "{kind:?} from {sender}, {len} bytes"
-                        );
-                    }
+        for extensions in [vec![], vec![60, 60]] {
+            let original = Packet {
+                extensions,
+                ..net.request(kind, 40_000).carrying(33)
+            };
+            let translated = node.translate(&original);
+            // A quote can't end inside the checksum and still be rebuilt here.
+            let lens =
+                (4..=original.segment().len()).filter(|len| *len != kind.checksum_offset() + 1);
+            for (len, kind) in lens.zip(kinds(net).into_iter().cycle()) {
+                for sender in [net.backend(1), net.router()] {
+                    assert_eq!(
+                        node.pass(Program::Egress, &error(sender, kind, &translated, len)),
+                        error(original.to, kind, &original, len),
+                        "{kind:?} from {sender}, {len} bytes"
+                    );
                 }
             }
         }
@@ -76,22 +58,17 @@ fn an_error_about_a_request_quotes_what_was_dialled() {
 fn an_error_about_a_reply_quotes_what_the_backend_sent() {
     each_case(Kind::ALL, |node, net, kind| {
         node.serve(&Service::of(net, 1));
-        let router = net.at(1, 1, 0);
-        for (client, frontend) in [
-            (net.pod(40_000), net.cluster_ip()),
-            (net.outsider(40_000), net.node_port()),
-        ] {
-            let connection = Connection::open(node, kind, client, frontend);
-            let sent = connection.reply(ACK).carrying(40);
-            let received = node.forward(&sent);
-            for sender in [client, router] {
-                // Only masquerade hides who found the fault.
-                let shown = if sent.to == client { sender } else { sent.to };
+        // The second is a direct connection whose port is moved.
+        for to in [net.cluster_ip(), net.backend(1)] {
+            let sent = Connection::open(node, kind, net.pod(40_000), to)
+                .reply(ACK)
+                .carrying(40);
+            let received = node.translate(&sent);
+            for sender in [net.pod(0), net.at(244, 9, 0)] {
                 for (len, kind) in [8, 18, 20, 48].into_iter().zip(kinds(net)) {
-                    let ports = (Port::towards(client), Port::Uplink);
                     assert_eq!(
-                        cross(node, ports, &error(sender, kind, &received, len)),
-                        error(shown, kind, &sent, len)
+                        node.pass(Program::Ingress, &error(sender, kind, &received, len)),
+                        error(sender, kind, &sent, len)
                     );
                 }
             }
@@ -104,17 +81,20 @@ fn a_quoted_udp_checksum_keeps_its_meaning_at_zero() {
     each_family(|node, net| {
         node.serve(&Service::of(net, 1));
         let plain = Packet::first(Kind::Udp, net.pod(40_000), net.cluster_ip()).summing_to_zero();
-        for dialled in [
+        for original in [
             Packet {
                 is_unsummed: true,
                 ..plain.clone()
             },
             plain,
         ] {
-            let (seen, kind) = (node.forward(&dialled), kinds(net)[0]);
+            let (translated, kind) = (node.translate(&original), kinds(net)[0]);
             assert_eq!(
-                cross(node, TO_POD, &error(seen.to, kind, &seen, 10)),
-                error(dialled.to, kind, &dialled, 10)
+                node.pass(
+                    Program::Egress,
+                    &error(translated.to, kind, &translated, 10)
+                ),
+                error(original.to, kind, &original, 10)
             );
         }
     });
@@ -124,13 +104,13 @@ fn a_quoted_udp_checksum_keeps_its_meaning_at_zero() {
 fn an_error_about_a_first_fragment_is_translated() {
     each_family(|node, net| {
         node.serve(&Service::of(net, 1));
-        let dialled = Packet::first(Kind::Udp, net.pod(40_000), net.cluster_ip()).carrying(200);
-        let head = dialled.fragments(new_id(), 64).remove(0);
-        let seen = cross(node, FROM_POD, &head);
-        let error = |from, quote| icmp(from, dialled.from, kinds(net)[2], 0, quote);
+        let original = Packet::first(Kind::Udp, net.pod(40_000), net.cluster_ip()).carrying(200);
+        let head = original.fragments(new_id(), 64).remove(0);
+        let translated = node.pass(Program::Ingress, &head);
+        let error = |from, quote| icmp(from, original.from, kinds(net)[2], 0, quote);
         assert_eq!(
-            cross(node, TO_POD, &error(net.backend(1), &seen)),
-            error(dialled.to, &head)
+            node.pass(Program::Egress, &error(net.backend(1), &translated)),
+            error(original.to, &head)
         );
     });
 }
@@ -139,48 +119,64 @@ fn an_error_about_a_first_fragment_is_translated() {
 fn an_error_that_is_not_a_flows_is_left_alone_and_changes_no_flow() {
     each_case(Kind::ALL, |node, net, kind| {
         node.serve(&Service::of(net, 1));
-        let seen = Connection::open(node, kind, net.pod(40_000), net.cluster_ip()).seen;
+        let translated = Connection::open(node, kind, net.pod(40_000), net.cluster_ip()).translated;
         let (before, kind) = (node.flows(), kinds(net)[0]);
         let others = [
-            error(seen.to, kind, &seen, 3),
-            error(seen.to, kind, &seen.between(net.pod(40_001), seen.to), 8),
-            icmp(seen.to, net.at(244, 6, 0), kind, 0, &seen.bytes()),
+            error(translated.to, kind, &translated, 3),
+            error(
+                translated.to,
+                kind,
+                &translated.between(net.pod(40_001), translated.to),
+                8,
+            ),
             icmp(
-                seen.to,
-                seen.from,
+                translated.to,
+                net.at(244, 6, 0),
+                kind,
+                0,
+                &translated.bytes(),
+            ),
+            icmp(
+                translated.to,
+                translated.from,
                 net.pick((0, 0), (129, 0)),
                 0,
-                &seen.bytes(),
+                &translated.bytes(),
             ),
         ];
         for other in others {
-            assert_eq!(cross(node, TO_POD, &other), other);
+            assert_eq!(node.pass(Program::Egress, &other), other);
         }
-        cross(node, TO_POD, &error(seen.to, kind, &seen, 8));
+        node.pass(Program::Egress, &error(translated.to, kind, &translated, 8));
         assert_eq!(node.flows(), before);
     });
 }
 
 #[test]
-fn the_node_sends_no_redirect_about_a_flow() {
+fn a_client_gets_no_redirect_that_names_its_backend() {
     with_node(|node| {
         let net = Net::V4;
         node.serve(&Service::new(net, [net.at(244, 6, 8080)]));
-        let seen = Connection::begin(node, Kind::Tcp, net.pod(40_000), net.cluster_ip()).seen;
+        let translated =
+            Connection::begin(node, Kind::Tcp, net.pod(40_000), net.cluster_ip()).translated;
         let own = Trial {
             arrival_device: 0,
-            ..node.trial(Port::Pod)
+            ..node.trial()
         };
         for (packet, verdict) in [
-            (seen.answer(), Verdict::Drop),
-            (seen.between(net.pod(40_001), seen.to), Verdict::Next),
-            (seen, Verdict::Drop),
+            (translated.answer(), Verdict::Next),
+            (
+                translated.between(net.pod(40_001), translated.to),
+                Verdict::Next,
+            ),
+            (translated, Verdict::Drop),
         ] {
-            let frame = framed(&error(net.at(244, 1, 0), (5, 1), &packet, 8));
+            let frame = framed(&error(net.pod_gateway(0), (5, 1), &packet, 8));
             assert_eq!(
                 node.try_frame(Program::Egress, own, &frame).unwrap(),
                 (verdict, frame)
             );
         }
+        assert_eq!(node.count(Outcome::RedirectHidden), 1);
     });
 }

@@ -31,15 +31,14 @@ const HISTORIES: [(&[Sends], TcpState, u32); 10] = [
     ),
 ];
 
-/// Asserts that the one flow lasts about `seconds` more, and needs no sweep to end.
+/// Asserts that the one flow lasts about `seconds` more.
 #[track_caller]
 fn assert_lasts(node: &Node, connection: &Connection, seconds: u32) {
     node.age(seconds - 5);
-    node.sweep();
     assert_eq!(node.flows().len(), 1);
     node.age(6);
     let late = connection.reply(ACK);
-    assert_eq!(node.forward(&late), late);
+    assert_eq!(node.translate(&late), late);
     assert_eq!(node.flows(), []);
 }
 
@@ -47,20 +46,15 @@ fn assert_lasts(node: &Node, connection: &Connection, seconds: u32) {
 fn each_tcp_state_has_its_timeout() {
     each_case(HISTORIES, |node, net, (history, state, timeout)| {
         node.serve(&Service::of(net, 1));
-        for (client, frontend) in [
-            (net.pod(40_000), net.cluster_ip()),
-            (net.outsider(40_000), net.node_port()),
-        ] {
-            let connection = Connection::begin(node, Kind::Tcp, client, frontend);
-            for step in history {
-                match *step {
-                    Client(flags) => connection.client_sends(node, flags),
-                    Server(flags) => connection.server_sends(node, flags),
-                }
+        let connection = Connection::begin(node, Kind::Tcp, net.pod(40_000), net.cluster_ip());
+        for step in history {
+            match *step {
+                Client(flags) => connection.client_sends(node, flags),
+                Server(flags) => connection.server_sends(node, flags),
             }
-            assert_eq!(node.flows()[0].tcp.state(), state);
-            assert_lasts(node, &connection, timeout);
         }
+        assert_eq!(node.flows()[0].tcp.state(), state);
+        assert_lasts(node, &connection, timeout);
     });
 }
 
@@ -84,10 +78,9 @@ fn traffic_in_either_direction_keeps_a_flow() {
             (settings.timeouts.established, settings.timeouts.udp_stream) = (30, 30)
         });
         node.serve(&Service::of(net, 20));
-        let connection = Connection::open(node, kind, net.outsider(40_000), net.node_port());
+        let connection = Connection::open(node, kind, net.pod(40_000), net.cluster_ip());
         for send in [Connection::client_sends, Connection::server_sends].repeat(3) {
             node.age(20);
-            node.sweep();
             send(&connection, node, ACK);
         }
         assert_lasts(node, &connection, 30);
@@ -105,12 +98,12 @@ fn stray_segments_are_translated_and_end_nothing() {
             ..packet
         };
         assert_eq!(
-            node.forward(&stray(connection.request(flags))).ends(),
-            connection.seen.ends()
+            node.translate(&stray(connection.request(flags))).ends(),
+            connection.translated.ends()
         );
         if flags != SYN {
             assert_eq!(
-                node.forward(&stray(connection.reply(flags))).from,
+                node.translate(&stray(connection.reply(flags))).from,
                 net.cluster_ip()
             );
         }
@@ -123,32 +116,53 @@ fn stray_segments_are_translated_and_end_nothing() {
 fn a_repeated_syn_keeps_its_backend() {
     each_family(|node, net| {
         node.serve(&Service::of(net, 20));
-        let connection = Connection::begin(node, Kind::Tcp, net.outsider(40_000), net.node_port());
+        let connection = Connection::begin(node, Kind::Tcp, net.pod(40_000), net.cluster_ip());
         for _ in 0..5 {
-            assert_eq!(node.forward(&connection.dialled), connection.seen);
+            assert_eq!(node.translate(&connection.original), connection.translated);
         }
         connection.complete(node);
     });
 }
 
 #[test]
-fn a_closed_connections_port_may_dial_again() {
+fn a_closed_connections_port_may_connect_again() {
     each_case([1, 2], |node, net, next_backend| {
-        for (client, frontend) in [
-            (net.pod(40_000), net.cluster_ip()),
-            (net.outsider(40_000), net.node_port()),
-        ] {
-            node.serve(&Service::of(net, 1));
-            let old = Connection::open(node, Kind::Tcp, client, frontend);
-            old.client_sends(node, FIN | ACK);
-            old.server_sends(node, FIN | ACK);
-            node.serve(&Service::new(net, [net.backend(next_backend)]));
-            let new = Connection::open(node, Kind::Tcp, client, frontend);
-            assert_eq!(new.seen.to, net.backend(next_backend));
-            // The old flow's end must not take the key that they shared.
-            node.age(200);
-            node.sweep();
-            new.assert_works(node);
-        }
+        node.serve(&Service::of(net, 1));
+        let old = Connection::open(node, Kind::Tcp, net.pod(40_000), net.cluster_ip());
+        old.close(node);
+        node.serve(&Service::new(net, [net.backend(next_backend)]));
+        let new = Connection::open(node, Kind::Tcp, net.pod(40_000), net.cluster_ip());
+        assert_eq!(new.translated.to, net.backend(next_backend));
+        // The old flow's end must not take the new one with it.
+        node.age(200);
+        new.assert_works(node);
+    });
+}
+
+#[test]
+fn a_new_syn_on_an_unanswered_flows_port_chooses_again() {
+    each_family(|node, net| {
+        node.serve(&Service::of(net, 1));
+        let syn = net.request(Kind::Tcp, 40_000);
+        node.translate(&syn);
+        node.serve(&Service::new(net, [net.backend(2)]));
+        assert_eq!(node.translate(&syn).to, net.backend(1));
+        assert_eq!(
+            node.translate(&Packet { seq: 5000, ..syn }).to,
+            net.backend(2)
+        );
+    });
+}
+
+#[test]
+fn tcp_outlives_its_service_and_udp_does_not() {
+    each_family(|node, net| {
+        node.serve(&Service::of(net, 1));
+        let [tcp, udp] =
+            Kind::ALL.map(|kind| Connection::open(node, kind, net.pod(40_000), net.cluster_ip()));
+        node.remove_services();
+        tcp.assert_works(node);
+        assert_eq!(node.translate(&udp.original), udp.original);
+        assert_eq!(node.flows().len(), 1);
     });
 }

@@ -9,9 +9,17 @@ use serde_json::{Value, json};
 use crate::rig::*;
 
 /// A ring buffer has no types, and socket storage no keys to list.
-const UNLISTED: [&str; 2] = ["trace", "dialled"];
+const UNLISTED: [&str; 2] = ["trace", "peers"];
 /// Arrays of plain numbers.
-const PLAIN: [&str; 4] = ["layout", "marks", "cursors", "outcomes"];
+const PLAIN: [&str; 4] = ["layout", "prefilter", "conntrack_flows", "outcomes"];
+/// Listing one of these arrays takes bpftool seconds.
+const LARGE: [&str; 5] = [
+    "prefilter",
+    "conntrack_flows",
+    "flow_table",
+    "peer_slots",
+    "handshakes",
+];
 
 #[test]
 fn bpftool_shows_named_fields_and_ordinary_ports() {
@@ -26,11 +34,13 @@ fn bpftool_shows_named_fields_and_ordinary_ports() {
         Connection::open(node, Kind::Tcp, net.pod(40_000), net.cluster_ip());
         let (maps, stranger) = (node.maps(), NodeId { id: 77 });
         maps.ejected.put(&stranger, &1).unwrap();
+        maps.node_addrs
+            .put(&net.node(0).ip().into(), &Default::default())
+            .unwrap();
         pins.restore(maps).unwrap();
 
         for (name, _) in maps.named().filter(|(name, _)| !UNLISTED.contains(name)) {
-            // Listing a large array takes bpftool seconds.
-            let is_large = ["marks", "flow_counts", "dialled_slots", "handshakes"].contains(&name);
+            let is_large = LARGE.contains(&name);
             let mut bpftool = Command::new("bpftool");
             bpftool
                 .args([
@@ -65,6 +75,5 @@ fn bpftool_shows_named_fields_and_ordinary_ports() {
                 _ => {}
             }
         }
-        maps.ejected.remove(&stranger).unwrap();
     });
 }

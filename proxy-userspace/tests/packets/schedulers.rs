@@ -9,8 +9,8 @@ use proxy_userspace::plan::Scheduler;
 
 use crate::rig::*;
 
-fn dial(node: &Node, net: Net, client: SocketAddr) -> SocketAddr {
-    node.enter(&Packet::first(Kind::Tcp, client, net.cluster_ip()))
+fn choose(node: &Node, net: Net, client: SocketAddr) -> SocketAddr {
+    node.translate(&Packet::first(Kind::Tcp, client, net.cluster_ip()))
         .to
 }
 
@@ -24,7 +24,7 @@ fn tally(backends: impl Iterator<Item = SocketAddr>) -> Vec<u32> {
 fn random_spreads_connections_evenly() {
     each_family(|node, net| {
         node.serve(&Service::of(net, 3));
-        let counts = tally((0..900).map(|port| dial(node, net, net.pod(40_000 + port))));
+        let counts = tally((0..900).map(|port| choose(node, net, net.pod(40_000 + port))));
         // Seven standard deviations.
         assert!(
             counts.len() == 3 && counts.iter().all(|count| count.abs_diff(300) < 100),
@@ -41,7 +41,7 @@ fn round_robin_takes_turns() {
             ..Service::of(net, 5)
         });
         let chosen: Vec<_> = (0..15)
-            .map(|port| dial(node, net, net.pod(40_000 + port)))
+            .map(|port| choose(node, net, net.pod(40_000 + port)))
             .collect();
         for round in chosen.windows(5) {
             assert_eq!(tally(round.iter().copied()), [1; 5]);
@@ -59,22 +59,25 @@ fn least_connection_refills_the_backend_whose_connections_have_closed() {
         let open = |port| Connection::open(node, Kind::Tcp, net.pod(port), net.cluster_ip());
         let connections: Vec<_> = (40_000..40_020).map(open).collect();
         assert_eq!(
-            tally(connections.iter().map(|connection| connection.seen.to)),
+            tally(
+                connections
+                    .iter()
+                    .map(|connection| connection.translated.to)
+            ),
             [5; 4]
         );
         for connection in connections
             .iter()
-            .filter(|connection| connection.seen.to == net.backend(3))
+            .filter(|connection| connection.translated.to == net.backend(3))
         {
-            connection.client_sends(node, FIN | ACK);
-            connection.server_sends(node, FIN | ACK);
+            connection.close(node);
             connection.client_sends(node, ACK);
         }
         for port in 41_000..41_005 {
-            assert_eq!(open(port).seen.to, net.backend(3));
+            assert_eq!(open(port).translated.to, net.backend(3));
         }
         assert_eq!(
-            tally((42_000..42_004).map(|port| open(port).seen.to)),
+            tally((42_000..42_004).map(|port| open(port).translated.to)),
             [1; 4]
         );
     });
@@ -90,7 +93,7 @@ fn maglev_moves_only_the_clients_of_a_backend_that_goes() {
                 ..Service::of(net, count)
             });
             (2..250)
-                .map(|host| dial(node, net, net.at(244, host, port)))
+                .map(|host| choose(node, net, net.at(244, host, port)))
                 .collect()
         };
         let (before, after) = (chosen(count, 40_000), chosen(count - 1, 40_001));
@@ -112,25 +115,40 @@ fn affinity_holds_until_it_expires_or_its_backend_goes() {
         };
         node.serve(&service);
         let one_backend = |node: &Node, first: u16| {
-            let chosen = [0, 1, 2, 3].map(|offset| dial(node, net, net.pod(first + offset)));
+            let chosen = [0, 1, 2, 3].map(|offset| choose(node, net, net.pod(first + offset)));
             assert_eq!(chosen, [chosen[0]; 4]);
             chosen[0]
         };
         let first = one_backend(node, 40_000);
-        assert_ne!(dial(node, net, net.at(244, 6, 40_000)), first);
+        assert_ne!(choose(node, net, net.at(244, 6, 40_000)), first);
 
         for (key, mut entry) in node.maps().affinity.entries().unwrap() {
-            entry.expires.millis = entry.expires.millis.wrapping_sub(600_000);
+            entry.expires.millis = entry.expires.millis.wrapping_sub(601_000);
             node.maps().affinity.put(&key, &entry).unwrap();
         }
         let second = one_backend(node, 41_000);
         assert_ne!(second, first);
-        node.sweep();
+        node.maps().sweep_affinity().unwrap();
         assert_eq!(node.maps().affinity.entries().unwrap().len(), 1);
 
         service.backends.retain(|backend| *backend != second);
         node.serve(&service);
         assert!(service.backends.contains(&one_backend(node, 42_000)));
+    });
+}
+
+#[test]
+fn a_client_has_one_affinity_on_both_paths() {
+    each_family(|node, net| {
+        node.serve(&Service {
+            scheduler: Scheduler::RoundRobin,
+            affinity_seconds: Some(600),
+            ..Service::of(net, 5)
+        });
+        let chosen = choose(node, net, net.pod(40_000));
+        let to_node_port = Packet::first(Kind::Tcp, net.pod(40_001), net.node_port());
+        assert_eq!(node.route(&to_node_port, Port::Uplink).to, chosen);
+        assert_eq!(node.maps().affinity.entries().unwrap().len(), 1);
     });
 }
 
@@ -148,15 +166,15 @@ fn an_ejection_moves_only_unanswered_syns_and_ends_with_its_lease() {
             ..Service::of(net, 2)
         });
         let (maps, id) = (node.maps(), node_id(&dead.to_string()));
-        let next_two = |port| [port, port + 1].map(|port| dial(node, net, net.pod(port)));
+        let next_two = |port| [port, port + 1].map(|port| choose(node, net, net.pod(port)));
+        node.age(1);
         maps.ejected.put(&id, &1).unwrap();
-        maps.lease(Signal::FailoverLease).unwrap();
-        assert_eq!(node.forward(&waiting.dialled).to, alive);
+        maps.signals().lease(Signal::FailoverLease).unwrap();
+        assert_eq!(node.translate(&waiting.original).to, alive);
         assert_eq!(next_two(41_000), [alive; 2]);
         established.assert_works(node);
 
-        maps.end_lease(Signal::FailoverLease).unwrap();
+        maps.signals().end_lease(Signal::FailoverLease).unwrap();
         assert!(next_two(42_000).contains(&dead));
-        maps.ejected.remove(&id).unwrap();
     });
 }

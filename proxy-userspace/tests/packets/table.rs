@@ -1,168 +1,212 @@
-//! A full flow table, and moving to one of another size.
+//! A full flow table, and replacing it with one of another size.
 
-use std::ops::Range;
+use std::collections::HashSet;
+use std::net::SocketAddr;
 
+use proxy_common::LAYOUT_VERSION;
+use proxy_common::flow::{Place, WAYS};
+use proxy_common::net::Tuple;
 use proxy_common::node::Signal;
 use proxy_common::report::Outcome;
-use proxy_userspace::datapath::Datapath;
+use proxy_userspace::datapath::{Datapath, Program};
 
 use crate::rig::*;
 
-fn open_all(node: &Node, net: Net, kind: Kind, ports: Range<u16>) -> Vec<Connection> {
-    ports
-        .map(|port| Connection::open(node, kind, net.outsider(20_000 + port), net.node_port()))
-        .collect()
+const BUCKETS: u32 = FLOWS as u32 / WAYS as u32;
+/// The last way of a bucket is kept for direct connections.
+const SERVICE_WAYS: usize = WAYS - 1;
+
+fn place(packet: &Packet) -> Place {
+    let end = |address: SocketAddr| (address.ip().into(), address.port());
+    Place::of(&Tuple::new(
+        packet.kind.number(),
+        end(packet.from),
+        end(packet.to),
+    ))
 }
 
-#[track_caller]
-fn assert_all_work(node: &Node, connections: &[Connection]) {
-    for connection in connections {
-        connection.assert_works(node);
-    }
+/// Requests from four pods, whose flows all belong in the first bucket.
+fn colliding(net: Net, kind: Kind) -> impl Iterator<Item = Packet> {
+    (1024..1 << Place::PORT_BITS)
+        .flat_map(move |port| (5..9).map(move |host| net.at(244, host, port)))
+        .map(move |client| Packet::first(kind, client, net.cluster_ip()))
+        .filter(|request| place(request).bucket(BUCKETS) == 0)
+}
+
+/// Fills the first bucket with unanswered flows. Returns them, and more requests for it.
+fn fill_bucket(
+    node: &mut Node,
+    net: Net,
+    kind: Kind,
+) -> (Vec<Connection>, impl Iterator<Item = Packet> + use<>) {
+    node.serve(&Service::of(net, 1));
+    let mut requests = colliding(net, kind);
+    let begin = |request| Connection::begin_with(node, request);
+    let flows = requests.by_ref().take(SERVICE_WAYS).map(begin).collect();
+    assert_eq!(node.flows().len(), SERVICE_WAYS);
+    (flows, requests)
 }
 
 #[test]
-fn a_table_of_live_flows_refuses_new_ones() {
+fn a_flow_that_may_get_a_reply_is_never_evicted() {
     each_case(Kind::ALL, |node, net, kind| {
-        node.serve(&Service::of(net, 5));
-        let live = open_all(node, net, kind, 0..FLOWS);
-        node.age(3);
-        assert_all_work(node, &live);
-        node.age(60);
-        for port in 0..20 {
-            let new = Packet::first(kind, net.pod(40_000 + port), net.cluster_ip());
-            assert_eq!(node.offer(Port::Pod, &new.bytes()).0, Verdict::Drop);
+        let (waiting, mut requests) = fill_bucket(node, net, kind);
+        node.age(20);
+        for request in requests.by_ref().take(10) {
+            let overflow = Connection::open_routed(node, request, Port::Uplink);
+            assert_eq!(overflow.translated.to, net.backend(1));
         }
-        assert_eq!(node.count(Outcome::FlowTableFull), 20);
-        assert_all_work(node, &live);
-        // Even what would have been given a flow to watch it by.
-        let direct = Packet::first(kind, net.pod(40_000), net.backend(1));
-        assert_eq!(node.forward(&direct), direct);
+        assert_eq!(node.count(Outcome::FlowTableOverflow), 10);
+        waiting.iter().for_each(|flow| flow.complete(node));
 
-        // Expired flows make room with no sweep.
         node.age(90_000);
-        open_all(node, net, kind, FLOWS..2 * FLOWS);
+        for request in requests.take(SERVICE_WAYS) {
+            assert_eq!(node.translate(&request).to, net.backend(1));
+        }
     });
 }
 
 #[test]
-fn a_flood_displaces_only_flows_that_are_not_live() {
+fn only_a_closed_connection_gives_up_its_place() {
+    each_family(|node, net| {
+        let (flows, mut requests) = fill_bucket(node, net, Kind::Tcp);
+        flows.iter().for_each(|flow| flow.complete(node));
+        flows[0].close(node);
+        flows[1].client_sends(node, FIN | ACK);
+        node.age(3);
+        let destinations = [(); 2].map(|()| node.translate(&requests.next().unwrap()).to);
+        assert_eq!(destinations, [net.backend(1), net.cluster_ip()]);
+        flows[1..].iter().for_each(|flow| flow.assert_works(node));
+    });
+}
+
+#[test]
+fn a_full_bucket_has_a_place_for_one_direct_connection_that_must_move() {
     each_case(Kind::ALL, |node, net, kind| {
-        node.serve(&Service::of(net, 5));
-        let live = open_all(node, net, Kind::Tcp, 0..FLOWS / 2);
-        for port in 0..3 * FLOWS {
-            Connection::begin(node, kind, net.outsider(40_000 + port), net.node_port());
-        }
-        assert_eq!(node.flows().len(), usize::from(FLOWS));
-        open_all(node, net, Kind::Tcp, FLOWS..FLOWS + 8);
-        assert_all_work(node, &live);
+        let (flows, _) = fill_bucket(node, net, kind);
+        let moved = Connection::begin_with(node, flows[0].translated.clone());
+        moved.complete(node);
+        assert_eq!(
+            node.verdict(Program::Ingress, &flows[1].translated),
+            Verdict::Drop
+        );
+        assert_eq!(node.count(Outcome::FlowTableFull), 1);
+        flows.iter().for_each(|flow| flow.complete(node));
     });
 }
 
 #[test]
-fn a_flood_of_syns_spares_datagrams_that_await_their_answer() {
-    each_family(|node, net| {
-        node.serve(&Service::of(net, 5));
-        let begin = |kind, port| Connection::begin(node, kind, net.outsider(port), net.node_port());
-        let asking = [20_000, 20_001, 20_002].map(|port| begin(Kind::Udp, port));
-        for port in 0..3 * FLOWS {
-            begin(Kind::Tcp, 40_000 + port);
-            // However slow the machine, they are never idle for a second.
-            asking.iter().for_each(|flow| flow.client_sends(node, 0));
+fn no_reply_reaches_another_client_as_flows_overflow_and_clash() {
+    each_case(Kind::ALL, |node, net, kind| {
+        let frontends = [net.cluster_ip(), net.at(96, 11, 81)];
+        for cluster_ip in frontends {
+            node.serve(&Service {
+                cluster_ip,
+                ..Service::of(net, 2)
+            });
         }
-        assert_all_work(node, &asking);
+        let connections: Vec<_> = (colliding(net, kind).take(2 * WAYS))
+            .flat_map(|request| frontends.map(|to| request.between(request.from, to)))
+            .map(|request| Connection::open_routed(node, request, Port::Uplink))
+            .collect();
+        let tuples: HashSet<_> = connections
+            .iter()
+            .map(|one| one.translated.ends())
+            .collect();
+        assert_eq!((tuples.len(), node.flows().len()), (4 * WAYS, SERVICE_WAYS));
+        connections.iter().for_each(|one| one.assert_works(node));
     });
 }
 
 #[test]
-fn flows_that_race_and_are_swept_leave_the_table_whole() {
+fn first_packets_that_race_agree_on_one_backend() {
     each_family(|node, net| {
-        node.serve(&Service::of(net, 5));
-        let live = open_all(node, net, Kind::Tcp, 0..FLOWS / 2);
-        let frame = |port| {
-            framed(&Packet::first(Kind::Udp, net.pod(40_000 + port), net.cluster_ip()).bytes())
+        node.serve(&Service::of(net, 20));
+        let requests = (40_000..40_300).map(|port| net.request(Kind::Udp, port).bytes());
+        let frames: Vec<_> = requests.map(|ip| framed(&ip)).collect();
+        let (ingress, trial) = (node.datapath.programs.fd(Program::Ingress), node.trial());
+        let barrier = std::sync::Barrier::new(2);
+        let send_all = || -> Vec<_> {
+            barrier.wait();
+            let send = |frame| proxy_userspace::datapath::sys::try_frame(ingress, frame, trial);
+            frames.iter().map(|frame| send(frame).unwrap()).collect()
         };
-        let (node, frames): (&Node, Vec<_>) = (node, (0..FLOWS).map(frame).collect());
-        let (programs, trial) = (&node.datapath.programs, node.trial(Port::Pod));
-        std::thread::scope(|scope| {
-            for _ in 0..3 {
-                scope.spawn(|| {
-                    let ingress = programs.fd(proxy_userspace::datapath::Program::Ingress);
-                    for frame in frames.iter().cycle().take(3000) {
-                        proxy_userspace::datapath::sys::try_frame(ingress, frame, trial).unwrap();
-                    }
-                });
-            }
-            (0..50).for_each(|_| node.sweep());
+        let (one, other) = std::thread::scope(|scope| {
+            let other = scope.spawn(send_all);
+            (send_all(), other.join().unwrap())
         });
-        assert_all_work(node, &live);
+        assert_eq!(one, other);
+        assert_eq!(
+            (node.flows().len(), node.count(Outcome::Translated)),
+            (300, 300)
+        );
     });
 }
 
-/// Each family's connections, as one load of the programs serves both.
 #[test]
-fn flows_move_to_a_table_of_another_size() {
-    const NETS: [Net; 2] = [Net::V4, Net::V6];
+fn a_full_table_does_not_saturate_the_prefilter() {
+    each_family(|node, net| {
+        node.serve(&Service::of(net, 20));
+        for port in 20_000..20_000 + FLOWS {
+            node.verdict(Program::Ingress, &net.request(Kind::Tcp, port));
+        }
+        assert!(node.flows().len() > BUCKETS as usize * SERVICE_WAYS * 8 / 10);
+
+        // The same pod and ports, so that only the destination tells them from the flows.
+        let buckets = node.buckets();
+        let needs_lookup = |port: &u16| {
+            let place = place(&Packet::first(Kind::Tcp, net.pod(*port), net.backend(99)));
+            let tags = buckets[place.bucket(BUCKETS) as usize].tags;
+            tags.as_flattened().contains(&place.tag)
+        };
+        let lookups = (20_000..20_000 + FLOWS).filter(needs_lookup).count();
+        assert!(lookups < usize::from(FLOWS / 200), "{lookups}");
+    });
+}
+
+#[test]
+fn a_handover_holds_tcp_and_never_udp() {
+    each_family(|node, net| {
+        node.serve(&Service::of(net, 1));
+        let [tcp, udp] =
+            Kind::ALL.map(|kind| Connection::open(node, kind, net.pod(40_000), net.cluster_ip()));
+        node.maps().signals().lease(Signal::HoldAll).unwrap();
+        assert_eq!(
+            node.verdict(Program::Ingress, &tcp.request(ACK)),
+            Verdict::Drop
+        );
+        assert_eq!(
+            node.verdict(Program::Egress, &tcp.reply(ACK)),
+            Verdict::Drop
+        );
+        assert_eq!(node.count(Outcome::Held), 2);
+        udp.assert_works(node);
+        node.maps().signals().end_lease(Signal::HoldAll).unwrap();
+        tcp.assert_works(node);
+    });
+}
+
+/// Both families at once, since loading the programs is slow.
+#[test]
+fn flows_move_to_conntrack_when_the_table_changes_size() {
     with_node(|node| {
+        let mut connections = Vec::new();
+        for net in Net::ALL {
+            node.serve(&Service::of(net, 20));
+            for kind in Kind::ALL {
+                let open = |request| Connection::open_routed(node, request, Port::Uplink);
+                let served = open(net.request(kind, 40_000));
+                connections.extend([open(served.translated.clone()), served]);
+            }
+        }
+        assert_eq!(node.flows().len(), connections.len());
         let pins = private_pins();
-        let load = |flows| Datapath::load(&pins, &options(flows)).unwrap();
-        let (mut first, mut live) = (load(64), Vec::new());
-        let begun = node.with(&mut first, |node| {
-            NETS.map(|net| {
-                node.serve(&Service::of(net, 20));
-                let closed = Connection::begin(node, Kind::Tcp, net.pod(41_000), net.cluster_ip());
-                closed.server_sends(node, RST | ACK);
-                live.extend(open_all(node, net, Kind::Tcp, 0..8));
-                for port in 40_000..40_010 {
-                    Connection::begin(node, Kind::Udp, net.pod(port), net.cluster_ip());
-                }
-                Connection::begin(node, Kind::Tcp, net.outsider(40_000), net.node_port())
-            })
-        });
-
-        // The old programs serve until the new ones are on their hooks.
-        let mut larger = load(256);
-        node.with(&mut first, |node| {
-            for connection in begun {
-                connection.complete(node);
-                live.push(connection);
-            }
-            let syn = Packet::first(Kind::Tcp, Net::V4.pod(41_001), Net::V4.cluster_ip());
-            assert_eq!(node.offer(Port::Pod, &syn.bytes()).0, Verdict::Drop);
-            // A slow switch outlasts the hold on new connections.
-            node.maps().end_lease(Signal::HoldNew).unwrap();
-            for net in NETS {
-                for port in [41_000, 41_001] {
-                    live.push(Connection::open(
-                        node,
-                        Kind::Tcp,
-                        net.pod(port),
-                        net.cluster_ip(),
-                    ));
-                }
-            }
-        });
-        larger.finish_switch().unwrap();
-        node.with(&mut larger, |node| {
-            assert_eq!(
-                node.flows()
-                    .iter()
-                    .filter(|flow| flow.protocol == Kind::Udp.number())
-                    .count(),
-                20
-            );
-            assert_eq!(
-                node.flows().iter().filter(|flow| flow.is_live()).count(),
-                live.len()
-            );
-            assert_all_work(node, &live);
-        });
-
-        let mut smaller = load(live.len() as u16 + 2);
-        smaller.finish_switch().unwrap();
-        node.with(&mut smaller, |node| {
-            assert_all_work(node, &live);
-            node.assert_drains();
-        });
+        node.maps().layout.put(&0, &LAYOUT_VERSION).unwrap();
+        pins.restore(node.maps()).unwrap();
+        let mut resized = Datapath::load(&pins, &options(FLOWS / 2)).unwrap();
+        assert_eq!(resized.maps.flow_table().capacity(), u32::from(FLOWS / 2));
+        resized.finish_switch(&pins).unwrap();
+        connections.iter().for_each(|one| one.assert_works(node));
+        assert_eq!(node.flows(), []);
     });
 }

@@ -21,8 +21,15 @@ impl Namespace {
     /// Makes it, and moves this thread into it.
     pub fn create() -> Self {
         unshare(CloneFlags::CLONE_NEWNET).expect("these tests need root");
-        for setting in ["ipv4/ip_forward", "ipv6/conf/all/forwarding"] {
-            fs::write(Path::new("/proc/sys/net").join(setting), "1").unwrap();
+        for (setting, value) in [
+            ("ipv4/ip_forward", "1"),
+            ("ipv6/conf/all/forwarding", "1"),
+            ("ipv4/conf/all/send_redirects", "0"),
+            ("ipv4/conf/default/send_redirects", "0"),
+            ("ipv4/icmp_ratelimit", "0"),
+            ("ipv6/icmp/ratelimit", "0"),
+        ] {
+            fs::write(Path::new("/proc/sys/net").join(setting), value).unwrap();
         }
         let taps = Port::ALL.map(Tap::create);
         // Without ARP, a device sends every frame to its own address.

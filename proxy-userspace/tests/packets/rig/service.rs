@@ -1,4 +1,4 @@
-//! A Service with a ClusterIP and a NodePort, for both TCP and UDP.
+//! A Service with a ClusterIP and a NodePort, for each protocol.
 
 use std::net::SocketAddr;
 
@@ -60,7 +60,9 @@ impl Service {
     fn plan(&self) -> ServicePlan {
         ServicePlan {
             cluster_ips: vec![self.cluster_ip.ip()],
-            ports: vec![self.port(Protocol::Tcp), self.port(Protocol::Udp)],
+            ports: [Protocol::Tcp, Protocol::Udp, Protocol::Sctp]
+                .map(|protocol| self.port(protocol))
+                .into(),
             ..ServicePlan::default()
         }
     }

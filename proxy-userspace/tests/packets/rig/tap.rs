@@ -58,7 +58,11 @@ impl Tap {
     }
 
     pub fn send(&self, ip: &[u8]) {
-        self.write([0; VIRTIO_HEADER_LEN], ip);
+        self.send_frame(&framed(ip));
+    }
+
+    pub fn send_frame(&self, frame: &[u8]) {
+        self.write([0; VIRTIO_HEADER_LEN], frame);
     }
 
     pub fn send_offloaded(&self, ip: &[u8], offload: Offload) {
@@ -77,14 +81,12 @@ impl Tap {
             start as u16,
             offload.field as u16,
         ];
-        self.write(bytemuck::cast(header), ip);
+        self.write(bytemuck::cast(header), &framed(ip));
     }
 
-    fn write(&self, header: [u8; VIRTIO_HEADER_LEN], ip: &[u8]) {
+    fn write(&self, header: [u8; VIRTIO_HEADER_LEN], frame: &[u8]) {
         self.has_sent.store(true, Ordering::Relaxed);
-        (&self.file)
-            .write_all(&[&header[..], &framed(ip)].concat())
-            .unwrap();
+        (&self.file).write_all(&[&header, frame].concat()).unwrap();
     }
 
     /// The next IP packet that the node sends. The kernel has finished its checksum.
@@ -99,13 +101,14 @@ impl Tap {
         }
     }
 
-    /// Skips the multicast that IPv6 sends by itself.
+    /// Skips the multicast and the redirects that IPv6 sends by itself.
     pub fn try_receive(&self) -> Option<Vec<u8>> {
+        const ICMPV6_REDIRECT: (u8, u8) = (58, 137);
         let mut buffer = [0; 2048];
         loop {
             let len = (&self.file).read(&mut buffer).ok()?;
             let ip = &buffer[VIRTIO_HEADER_LEN + ETHERNET_LEN..len];
-            if ip[0] >> 4 != 6 || ip[24] != 0xff {
+            if ip[0] >> 4 != 6 || (ip[24] != 0xff && (ip[6], ip[40]) != ICMPV6_REDIRECT) {
                 return Some(ip.to_vec());
             }
         }
