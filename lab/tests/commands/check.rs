@@ -6,30 +6,32 @@ use anyhow::{Context, Result, ensure};
 use aya::programs::tc::TcAttachOptions;
 use aya::programs::{LinkOrder, SchedClassifier, TcAttachType};
 use lab::suite::Scenario;
-use lab::{Cluster, Node, Proxy, eventually, program, scenario};
+use lab::{Cluster, Node, Proxy, program, scenario};
 use serde_json::{Value, json};
 
-use crate::{attempt, find, has_line, text, with_foreign_cgroup_program, without_api_server};
+use crate::{
+    attempt, find, has_line, pod_on_tc, text, with_foreign_cgroup_program, without_api_server,
+};
 
 pub fn scenarios() -> Vec<Scenario> {
     vec![
         scenario!(a_sound_node_passes).when(without_api_server),
         scenario!(each_fault_is_named_with_a_remedy)
             .when(|config| config.launch.proxy == Proxy::None),
-        scenario!(other_programs_are_placed_before_or_after_ours)
+        scenario!(other_programs_are_named_by_where_they_run)
             .when(without_api_server)
             .alone(),
     ]
 }
 
 /// The findings, and whether the command succeeded.
-fn check(node: &Node, flags: &str) -> Result<(Value, bool)> {
+pub fn check(node: &Node, flags: &str) -> Result<(Value, bool)> {
     let output = attempt(node, format!("{flags} check -o json").trim())?;
     let findings = serde_json::from_slice(&output.stdout).with_context(|| format!("{output:?}"))?;
     Ok((findings, output.status.success()))
 }
 
-fn finds(findings: &Value, name: &str, result: &str, parts: &[&str]) -> Result<()> {
+pub fn finds(findings: &Value, name: &str, result: &str, parts: &[&str]) -> Result<()> {
     let finding = find(findings, json!({"check": name, "result": result}))?;
     ensure!(
         finding["remedy"].is_string() == (result != "ok"),
@@ -45,6 +47,9 @@ fn has_tcx(node: &Node) -> Result<bool> {
 fn a_sound_node_passes(c: &Cluster) -> Result<()> {
     let table = text(c.node(0), "--conntrack-max-per-core=0 check")?;
     has_line(&table, &["programs", "ok", "accepts all"])?;
+    has_line(&table, &["modules", "ok"])?;
+    has_line(&table, &["nftables-table", "ok", "in place"])?;
+    has_line(&table, &["bridge-netfilter", "ok", "cni0"])?;
     has_line(&table, &["routes", "ok", "10.96.", "fd00:96:", "eth0"])?;
     ensure!(
         table.lines().skip(1).all(|row| row.contains("  ok  ")),
@@ -55,18 +60,18 @@ fn a_sound_node_passes(c: &Cluster) -> Result<()> {
 
 fn each_fault_is_named_with_a_remedy(c: &Cluster) -> Result<()> {
     let node = c.node(0);
-    node.sysctl(&[
-        ("ipv4/ip_forward", "0"),
-        ("ipv4/ip_local_port_range", "20000 60000"),
-    ])?;
+    node.sysctl(&[("ipv4/ip_forward", "0")])?;
     node.ip("route delete default\nlink add kube-ipvs0 type bridge")?;
-    node.run(program("tc")?.args("qdisc add dev eth0 ingress".split(' ')))?;
+    let pod = node.pod_nowait("bridged")?;
+    node.ip(&format!(
+        "link add pods type bridge\nlink set {} master pods",
+        node.veth_of(&pod)
+    ))?;
     node.nft(
         "table ip6 kube-proxy { chain services { }; }
          table inet strict {
              chain forward { type filter hook forward priority filter; policy drop; }
-             chain early { type filter hook prerouting priority raw; tcp dport 30080 drop; }
-             chain unused { type filter hook prerouting priority raw; }
+             chain early { type nat hook prerouting priority dstnat; ip daddr 10.96.0.10 redirect; }
          }",
     )?;
     for (tool, rule) in [
@@ -76,7 +81,6 @@ fn each_fault_is_named_with_a_remedy(c: &Cluster) -> Result<()> {
         ("iptables-legacy", "-P FORWARD DROP"),
         ("ip6tables-legacy", "-N KUBE-FORWARD"),
         ("ip6tables-legacy", "-P FORWARD DROP"),
-        ("ip6tables-legacy", "-t mangle -A PREROUTING -j ACCEPT"),
     ] {
         node.run(program(tool)?.args(rule.split(' ')))?;
     }
@@ -88,7 +92,7 @@ fn each_fault_is_named_with_a_remedy(c: &Cluster) -> Result<()> {
         c.scratch_dir()?.join("pins"),
     );
     let flags = format!(
-        "--cgroup-root={} --pin-dir={} --conntrack-min=2000000000",
+        "--cgroup-root={} --pin-dir={} --conntrack-min=2000000000 --proxy-mode=nftables",
         cgroup.display(),
         pins.display()
     );
@@ -100,7 +104,7 @@ fn each_fault_is_named_with_a_remedy(c: &Cluster) -> Result<()> {
         "nftables ip nat",
         "nftables ip6 kube-proxy;",
     ];
-    let expected: [(_, _, &[&str]); 10] = [
+    let expected: [(_, _, &[&str]); 11] = [
         ("cgroup", "fail", &["does not hold this process"]),
         ("bpffs", "fail", &["not on a BPF file system"]),
         ("forwarding", "fail", &["net.ipv4.ip_forward"]),
@@ -116,22 +120,21 @@ fn each_fault_is_named_with_a_remedy(c: &Cluster) -> Result<()> {
                 "ip6tables-legacy filter FORWARD",
             ],
         ),
-        (
-            "host-firewall",
-            "warn",
-            &["in nftables inet strict early, ip6tables-legacy mangle PREROUTING see"],
-        ),
-        ("snat-ports", "warn", &["20000-60000"]),
+        ("bridge-netfilter", "warn", &["two pods on pods"]),
+        ("nftables-table", "ok", &["first starts"]),
+        ("dnat-rules", "ok", &["not known yet", "inet strict early"]),
         ("conntrack", "warn", &["2000000000"]),
     ];
     for (name, result, parts) in expected {
         finds(&findings, name, result, parts)?;
     }
-    if has_tcx(node)? {
-        finds(&findings, "ingress-qdisc", "ok", &["tcx"])?;
-    } else {
-        finds(&findings, "ingress-qdisc", "fail", &["eth0"])?;
-    }
+    let (findings, _) = check(node, "")?;
+    finds(
+        &findings,
+        "forward-policy",
+        "warn",
+        &["in nftables inet strict forward, where"],
+    )?;
     ensure!(
         state()? == before && !pins.exists(),
         "the check changed something"
@@ -141,23 +144,14 @@ fn each_fault_is_named_with_a_remedy(c: &Cluster) -> Result<()> {
 }
 
 /// Another node's programs stand in for other software's, on a device that carries nothing.
-fn other_programs_are_placed_before_or_after_ours(c: &Cluster) -> Result<()> {
+fn other_programs_are_named_by_where_they_run(c: &Cluster) -> Result<()> {
     let node = c.node(0);
-    node.ip("link add spare type veth peer name spare-peer")?;
-    eventually(|| {
-        ensure!(
-            node.attachments()?
-                .keys()
-                .filter(|hook| hook.contains("spare"))
-                .count()
-                == 4
-        );
-        Ok(())
-    })?;
+    let spare = pod_on_tc(node, "spare")?;
+    let device = node.veth_of(&spare);
     let theirs = c
         .node(1)
         .programs()?
-        .remove("proxy_in_l3")
+        .remove("proxy_ingress")
         .context("no such program")?;
     let mut first = SchedClassifier::from_program_info(theirs, "first".into())?;
     let options = match has_tcx(node)? {
@@ -167,11 +161,24 @@ fn other_programs_are_placed_before_or_after_ours(c: &Cluster) -> Result<()> {
             ..Default::default()
         }),
     };
-    node.enter(|| Ok(first.attach_with_options("spare", TcAttachType::Ingress, options)?))?;
+    node.enter(|| Ok(first.attach_with_options(&device, TcAttachType::Ingress, options)?))?;
 
     let findings = with_foreign_cgroup_program(node, c.node(1), |_| check(node, ""));
     node.enter(|| Ok(first.unload()?))?;
-    node.ip("link delete spare")?;
-    let expected = "before ours: proxy_in_l3 (spare ingress); after ours: proxy_peer4 (peer4)";
-    finds(&findings?.0, "other-programs", "warn", &[expected])
+    let on_device = format!("leaves to conntrack: proxy_ingress ({device})");
+    finds(
+        &findings?.0,
+        "other-programs",
+        "ok",
+        &["after ours: proxy_peer4 (peer4)", &on_device],
+    )?;
+
+    node.uninstall()?;
+    let (findings, _) = with_foreign_cgroup_program(node, c.node(1), |_| check(node, ""))?;
+    finds(
+        &findings,
+        "other-programs",
+        "warn",
+        &["before ours: proxy_peer4 (peer4)"],
+    )
 }

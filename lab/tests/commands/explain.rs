@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 
 use anyhow::{Result, ensure};
 use lab::suite::Scenario;
-use lab::{Backend, Cluster, Host, Kind, Node, Policy, Target, scenario, tcp};
+use lab::{Backend, Cluster, Host, Kind, Node, Policy, Target, eventually, scenario, tcp};
 use serde_json::{Value, json};
 
 use crate::{error, find, has_line, json, text};
@@ -15,10 +15,11 @@ pub fn scenarios() -> Vec<Scenario> {
         scenario!(endpoints_that_are_left_out_have_a_reason),
         scenario!(a_client_that_is_tied_to_a_backend_is_told_which),
         scenario!(addresses_that_lead_nowhere),
+        scenario!(nftables_mode_drops_unallocated_addresses).alone(),
     ]
 }
 
-fn case(node: &Node, client: &Host, target: Target) -> Result<Value> {
+pub fn case(node: &Node, client: &Host, target: Target) -> Result<Value> {
     let from = client.ips().of(target.family());
     let explanation = json(node, &format!("explain {} --from {from}", target.address))?;
     find(
@@ -180,7 +181,7 @@ fn addresses_that_lead_nowhere(c: &Cluster) -> Result<()> {
         (format!("{}:81", empty.cluster_ips.v4), "undefined_port"),
         (
             format!("[{}]:80", c.spec("unused").cluster_ips.v6),
-            "unallocated_address",
+            "untouched",
         ),
         (format!("{}:80", foreign.cluster_ips.v4), "untouched"),
         (format!("{}:22", node.ips().v4), "untouched"),
@@ -201,4 +202,15 @@ fn addresses_that_lead_nowhere(c: &Cluster) -> Result<()> {
         &["no such port"],
     )?;
     has_line(&error(node, "explain nothing")?, &["doesn't exist"])
+}
+
+fn nftables_mode_drops_unallocated_addresses(c: &Cluster) -> Result<()> {
+    let (node, unused) = (c.node(0), c.spec("unused").cluster_ips.v6);
+    node.kill_proxy();
+    node.start_proxy(node.launch().proxy.with_flags(&["--proxy-mode=nftables"]))?;
+    let dropped = json!({"outcome": "unallocated_address", "path": "conntrack"});
+    eventually(|| {
+        let explanation = json(node, &format!("explain [{unused}]:80"))?;
+        find(&explanation["frontends"], dropped.clone()).map(drop)
+    })
 }

@@ -12,11 +12,17 @@ use lab::{
 };
 use serde_json::json;
 
-use crate::{error, find, has_line, json, text, with_foreign_cgroup_program, without_api_server};
+use crate::check::{check, finds};
+use crate::{
+    error, find, has_line, json, tc, text, with_foreign_cgroup_program, without_api_server,
+};
 
 pub fn scenarios() -> Vec<Scenario> {
     vec![
         scenario!(the_commands_work_with_the_agent_stopped)
+            .when(without_api_server)
+            .alone(),
+        scenario!(a_missing_table_shows_in_each_command)
             .when(without_api_server)
             .alone(),
         scenario!(cleanup_removes_all_of_ours_and_nothing_else)
@@ -50,11 +56,34 @@ fn the_commands_work_with_the_agent_stopped(c: &Cluster) -> Result<()> {
     let status = text(node, "status")?;
     has_line(&status, &["Agent", "not running"])?;
     has_line(&status, &["MISSING", &node.veth_of(&late)])?;
+    has_line(&status, &["tc", "partial", &node.veth_of(&late)])?;
+    has_line(&status, &["conntrack", " on "])?;
     has_line(&text(node, "services")?, &[&web.name, &backend, "active"])?;
     has_line(&text(node, "flows")?, &["default/witness"])?;
     let explanation = text(node, &explain)?;
     has_line(&explanation, &[&backend, "remote", "yes"])?;
     has_line(&explanation, &["Note:", "no agent answers"])
+}
+
+fn a_missing_table_shows_in_each_command(c: &Cluster) -> Result<()> {
+    let (node, a) = (c.node(0), c.node(1).backend("a")?);
+    let web = c.service("web", |s| s.kind(Kind::NodePort).backends([&a]))?;
+    node.kill_proxy();
+    node.nft("flush table ip6 ebpf-proxy")?;
+
+    has_line(&text(node, "status")?, &["conntrack", "down", "for IPv6:"])?;
+    let (findings, has_passed) = check(node, "")?;
+    ensure!(!has_passed);
+    finds(&findings, "nftables-table", "fail", &["for IPv6,"])?;
+    let targets = web.node_port(node, 80).tcp();
+    for (target, outcome) in [
+        (targets.v4()[0], "translated"),
+        (targets.v6()[0], "untouched"),
+    ] {
+        let explanation = json(node, &format!("explain {}", target.address))?;
+        find(&explanation["frontends"], json!({"outcome": outcome}))?;
+    }
+    Ok(())
 }
 
 fn cleanup_removes_all_of_ours_and_nothing_else(c: &Cluster) -> Result<()> {
@@ -69,17 +98,19 @@ fn cleanup_removes_all_of_ours_and_nothing_else(c: &Cluster) -> Result<()> {
         node,
         "filter add dev eth0 ingress prio 9 protocol ip u32 match ip dst 192.0.2.1/32 classid 1:1",
     )?;
+    iptables(node, "-P FORWARD DROP")?;
     fs::create_dir(node.pin_dir())?;
     with_foreign_cgroup_program(node, c.node(1), |id| {
         node.bpftool(&["prog", "pin", "id", id, &node.pin("theirs")])?;
         install_and_clean_up(node, c.node(1))
     })?;
     tc(node, "qdisc delete dev eth0 clsact")?;
+    iptables(node, "-P FORWARD ACCEPT")?;
     Ok(fs::remove_file(node.pin("theirs"))?)
 }
 
-fn tc(node: &Node, line: &str) -> Result<String> {
-    node.run(program("tc")?.args(line.split(' ')))
+fn iptables(node: &Node, line: &str) -> Result<String> {
+    node.run(program("iptables-nft")?.args(line.split(' ')))
 }
 
 fn install_and_clean_up(node: &Node, neighbour: &Node) -> Result<()> {
@@ -90,6 +121,11 @@ fn install_and_clean_up(node: &Node, neighbour: &Node) -> Result<()> {
             tc(node, "filter show dev eth0 ingress")?,
             node.ip("route show table all\nrule show")?,
             node.run(program("nft")?.args(["--stateless", "list", "ruleset"]))?,
+            node.enter(|| {
+                Ok(fs::read_to_string(
+                    "/proc/sys/net/ipv4/conf/all/route_localnet",
+                )?)
+            })?,
         ];
         anyhow::Ok((
             node.attachments()?,
@@ -101,6 +137,7 @@ fn install_and_clean_up(node: &Node, neighbour: &Node) -> Result<()> {
 
     node.restart_proxy()?;
     node.wait_until_ready()?;
+    eventually(|| has_line(&iptables(node, "-S FORWARD")?, &["-j ACCEPT"]))?;
     ensure!(state()? != before);
     node.stop_proxy()?;
     // The second finds nothing left to remove.
@@ -168,7 +205,7 @@ fn hooks_on_the_wrong_cgroup_are_never_ready(c: &Cluster) -> Result<()> {
         }
         thread::sleep(Duration::from_millis(150));
     }
-    // The packet path needs no cgroup.
+    // The other paths need no cgroup.
     client.reaches(web.cluster_ip(80), [&a])?;
 
     drop(agent);

@@ -1,6 +1,6 @@
 //! `status`, `services`, `flows` and `completions`.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::os::unix::process::CommandExt;
 use std::process::Stdio;
 use std::{fs, io};
@@ -8,14 +8,19 @@ use std::{fs, io};
 use anyhow::{Context, Result, ensure};
 use lab::suite::Scenario;
 use lab::{Cluster, Kind, eventually, scenario, tcp};
-use serde_json::json;
+use serde_json::{Value, json};
 
-use crate::{error, find, has_line, json, text, without_api_server};
+use crate::{error, find, formatted, has_line, json, pod_on_tc, text, without_api_server};
 
 pub fn scenarios() -> Vec<Scenario> {
     vec![
         scenario!(status_shows_the_agent_its_hooks_and_drops),
         scenario!(services_and_flows_show_who_is_connected),
+        scenario!(each_path_counts_its_own_connections)
+            .when(without_api_server)
+            .alone(),
+        scenario!(bpftool_shows_every_frontend_and_backend_by_field_name),
+        scenario!(another_namespace_is_told_what_it_cannot_see),
         scenario!(names_stay_printable).when(without_api_server),
         scenario!(a_closed_pipe_is_no_error),
         scenario!(mistakes_get_a_message),
@@ -35,7 +40,7 @@ fn status_shows_the_agent_its_hooks_and_drops(c: &Cluster) -> Result<()> {
         "{status:#}"
     );
     ensure!(status["socket_hooks"] == json!(["connect4", "connect6", "peer4", "peer6", "release"]));
-    ensure!(status["device_hooks"]["attached"].as_u64() >= Some(6));
+    ensure!(status["device_hooks"]["attached"].as_u64() >= Some(4));
     ensure!(status["drops"]["no_endpoints"].as_u64() >= Some(4));
     ensure!(find(&status["tables"], json!({"name": "services"}))?["entries"].as_u64() >= Some(4));
 
@@ -80,15 +85,15 @@ fn services_and_flows_show_who_is_connected(c: &Cluster) -> Result<()> {
 
     let table = text(node, "services")?;
     has_line(&table, &[&name, &address(&old).to_string(), "draining"])?;
-    has_line(&table, &["shortcut", "no flow"])?;
+    has_line(&table, &["socket path", "no flow"])?;
     let column = table.find("PROTOCOL").context("no heading")?;
     let mut rows = table.lines().skip(1).take_while(|row| !row.is_empty());
     ensure!(
-        rows.all(|row| matches!(&row[column..column + 3], "TCP" | "UDP")),
+        rows.all(|row| matches!(&row[column..column + 4], "TCP " | "UDP " | "SCTP")),
         "not aligned:\n{table}"
     );
 
-    let flow = json!({"service": name, "frontend": target.address, "backend": address(&old), "seen_as": seen, "state": "established"});
+    let flow = json!({"service": name, "frontend": target.address, "backend": address(&old), "seen_as": seen, "state": "established", "path": "conntrack"});
     for selector in [web.name.clone(), outsider.ips().v4.to_string()] {
         let flows = json(node, &format!("flows {selector}"))?;
         ensure!(flows.as_array().map(Vec::len) == Some(1), "{flows:#}");
@@ -109,6 +114,130 @@ fn services_and_flows_show_who_is_connected(c: &Cluster) -> Result<()> {
         json!({"frontend": target.address}),
     )
     .map(drop)
+}
+
+fn each_path_counts_its_own_connections(c: &Cluster) -> Result<()> {
+    const PATHS: [&str; 3] = ["socket", "tc", "conntrack"];
+    let (node, far) = (c.node(0), c.node(1).backend("far")?);
+    let (pod, outsider) = (pod_on_tc(node, "client")?, c.outsider("outsider")?);
+    let web = c.service("web", |s| s.kind(Kind::NodePort).backends([&far]))?;
+    node.sysctl(&[("netfilter/nf_conntrack_timestamp", "1")])?;
+    let counts = || {
+        let status = json(node, "status")?;
+        let count = |path| {
+            let shown = find(&status["paths"], json!({"name": path, "state": "on"}))?;
+            let metric =
+                node.metric(&format!("ebpf_proxy_connections_total{{path=\"{path}\"}}"))?;
+            ensure!(
+                shown["connections"] == metric as u64,
+                "the metric is {metric}: {shown:#}"
+            );
+            ensure!(shown["open"].is_u64() == (path != "socket"), "{shown:#}");
+            Ok(metric as u64)
+        };
+        PATHS.map(count).into_iter().collect::<Result<Vec<_>>>()
+    };
+    let before = eventually(counts)?;
+
+    let (cluster_ip, node_port) = (web.cluster_ip(80), web.node_port(node, 80));
+    let mut open = Vec::new();
+    for (client, targets) in [
+        (&pod, cluster_ip.tcp().v4()),
+        (&pod, cluster_ip.udp()),
+        (&outsider, node_port),
+    ] {
+        for target in targets.iter() {
+            let mut connection = client.connect(*target)?;
+            connection.ask(lab::PATIENCE).answer()?;
+            open.push(connection);
+        }
+    }
+    let added: Vec<_> = counts()?
+        .iter()
+        .zip(before)
+        .map(|(now, before)| now - before)
+        .collect();
+    ensure!(added == [1, 2, 4], "{PATHS:?} counted {added:?}");
+
+    let flows = json(node, &format!("flows {}", web.name))?;
+    let rows = flows.as_array().context("no list")?;
+    let has_times = |row: &Value| row["age_seconds"].is_u64() && row["idle_seconds"].is_u64();
+    ensure!(rows.len() == 6 && rows.iter().all(has_times), "{flows:#}");
+    let ports = json(node, &format!("services {}", web.cluster_ips.v4))?;
+    let port = find(&ports, json!({"protocol": "UDP"}))?;
+    find(
+        &port["frontends"],
+        json!({"kind": "ClusterIP", "connections": 1}),
+    )?;
+    find(&port["backends"], json!({"connections": 2}))?;
+
+    ensure!(node.metric("ebpf_proxy_conntrack_path_up")? == 1.0);
+    ensure!(node.metric("ebpf_proxy_table_entries{table=\"conntrack\"}")? >= 4.0);
+    let refusals = || node.metric("ebpf_proxy_drops_total{reason=\"undefined_port\"}");
+    let before = refusals()?;
+    pod.is_refused(lab::Targets::new([web.cluster_ips.v4.into()], 81).tcp())?;
+    ensure!(refusals()? == before + 1.0);
+    Ok(())
+}
+
+fn bpftool_shows_every_frontend_and_backend_by_field_name(c: &Cluster) -> Result<()> {
+    let node = c.node(0);
+    let pods = [node.backend("a")?, c.node(1).backend("b")?];
+    let web = c.service("web", |s| s.backends(&pods))?;
+    let (services, backends) = (formatted(node, "services")?, formatted(node, "backends")?);
+    let stored = |ip| match ip {
+        IpAddr::V4(ip) => json!({"octets": ip.to_ipv6_mapped().octets()}),
+        IpAddr::V6(ip) => json!({"octets": ip.octets()}),
+    };
+    for target in web.cluster_ip(80).iter() {
+        let protocol = if target.protocol == lab::Protocol::Tcp {
+            6
+        } else {
+            17
+        };
+        let key = json!({"address": stored(target.address.ip()), "port": 80, "protocol": protocol});
+        let frontend = &entry(&services, key, json!({"cluster_backends": 2}))?["value"];
+        for pod in &pods {
+            let key = json!({"service_port": frontend["service_port"], "set": 0});
+            let address = stored(pod.ips().of(target.family()));
+            entry(
+                &backends,
+                key,
+                json!({"address": address, "port": pod.port()}),
+            )?;
+        }
+    }
+    Ok(())
+}
+
+/// The entry of `dump` whose key and value have these fields.
+fn entry(dump: &Value, key: Value, value: Value) -> Result<&Value> {
+    let has = |part: &Value, fields: &Value| find(&json!([part]), fields.clone()).is_ok();
+    let mut entries = dump.as_array().into_iter().flatten();
+    let found = entries.find(|entry| has(&entry["key"], &key) && has(&entry["value"], &value));
+    found.with_context(|| {
+        format!(
+            "no {key} leads to {value} in a map that starts with {}",
+            dump[0]
+        )
+    })
+}
+
+fn another_namespace_is_told_what_it_cannot_see(c: &Cluster) -> Result<()> {
+    let (node, elsewhere) = (c.node(0), c.outsider("elsewhere")?);
+    for (line, remark) in [
+        ("status", "conntrack  unknown"),
+        ("flows", "connections are left out"),
+        ("explain witness", "were not looked at"),
+    ] {
+        let output = elsewhere.enter(|| Ok(node.cli()?.args(line.split(' ')).output()?))?;
+        ensure!(output.status.success(), "`{line}` gave {output:?}");
+        has_line(
+            &String::from_utf8([output.stdout, output.stderr].concat())?,
+            &[remark],
+        )?;
+    }
+    Ok(())
 }
 
 /// A file, unlike an API server, lets any name through.

@@ -5,12 +5,15 @@ mod explain;
 mod lifecycle;
 mod listings;
 mod manual;
+mod paths;
+mod release;
+mod rules;
 mod trace;
 
 use std::process::{ExitCode, Output};
 
 use anyhow::{Context, Result, ensure};
-use lab::{Cni, Config, Node, Proxy, SocketLb, Source};
+use lab::{Cni, Config, Host, Node, Proxy, SocketLb, Source, eventually};
 use serde_json::Value;
 
 fn main() -> ExitCode {
@@ -24,7 +27,7 @@ fn main() -> ExitCode {
         Config {
             zones: zones(),
             source: Source::Manifests,
-            ..Config::new(Cni::BridgeNoNetfilter, ours)
+            ..Config::new(Cni::Bridge, ours)
         },
         Config {
             zones: vec!["zone-a".into()],
@@ -35,8 +38,11 @@ fn main() -> ExitCode {
     let scenarios = [
         listings::scenarios(),
         explain::scenarios(),
+        paths::scenarios(),
         trace::scenarios(),
         check::scenarios(),
+        rules::scenarios(),
+        release::scenarios(),
         lifecycle::scenarios(),
         manual::scenarios(),
     ];
@@ -46,6 +52,32 @@ fn main() -> ExitCode {
 /// The slow scenarios that need no API server run beside those that do.
 fn without_api_server(config: &Config) -> bool {
     config.source == Source::Manifests && config.launch.proxy.is_ours()
+}
+
+const DATAPATH: &str = "ebpf-proxy/datapath";
+
+/// A new pod, once the tc path has taken over from conntrack on its device.
+fn pod_on_tc(node: &Node, name: &str) -> Result<Host> {
+    let pod = node.pod(name)?;
+    let device =
+        node.run(lab::program("ip")?.args(["-json", "link", "show", &node.veth_of(&pod)]))?;
+    let index = serde_json::from_str::<Value>(&device)?[0]["ifindex"].take();
+    eventually(|| {
+        let devices = formatted(node, "interfaces")?;
+        ensure!(find(&devices, serde_json::json!({"key": index}))?["value"]["takes_flows"] == 1);
+        Ok(())
+    })?;
+    Ok(pod)
+}
+
+/// A map's entries, as `bpftool` shows them by field name.
+fn formatted(node: &Node, map: &str) -> Result<Value> {
+    let entries = node.map_entries(map)?.into_iter();
+    Ok(entries.map(|mut entry| entry["formatted"].take()).collect())
+}
+
+fn tc(node: &Node, line: &str) -> Result<String> {
+    node.run(lab::program("tc")?.args(line.split(' ')))
 }
 
 /// Runs `ebpf-proxy` with the words of `line`, whatever its exit status.

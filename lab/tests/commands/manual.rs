@@ -8,7 +8,7 @@ use lab::{
     Cluster, Family, Kind, PATIENCE, Policy, Targets, meanwhile, program, scenario, tcp, udp,
 };
 
-use crate::without_api_server;
+use crate::{pod_on_tc, without_api_server};
 
 const MANUAL: &str = include_str!("../../../docs/commands.md");
 
@@ -42,7 +42,7 @@ fn every_command_runs(c: &Cluster) -> Result<()> {
         s.ports([tcp(80).named("http"), udp(53).named("dns")])
             .endpoints([a.endpoint(), b.endpoint(), starting.endpoint().unready()])
     })?;
-    let client = node.pod("client")?;
+    let client = pod_on_tc(node, "client")?;
     let _open = c
         .outsider("outsider")?
         .connect(web.node_port(node, 80)[0])?;

@@ -9,11 +9,11 @@ use lab::suite::Scenario;
 use lab::{Cluster, Node, PATIENCE, Process, Targets, scenario, within};
 use serde_json::{Value, json};
 
-use crate::{error, find, has_line};
+use crate::{error, find, has_line, pod_on_tc};
 
 pub fn scenarios() -> Vec<Scenario> {
     vec![
-        scenario!(both_paths_and_drops_of_one_service),
+        scenario!(all_paths_and_drops_of_one_service),
         scenario!(it_ends_with_its_count_or_its_reader),
     ]
 }
@@ -33,9 +33,9 @@ fn is_off(node: &Node) -> Result<()> {
     Ok(())
 }
 
-fn both_paths_and_drops_of_one_service(c: &Cluster) -> Result<()> {
+fn all_paths_and_drops_of_one_service(c: &Cluster) -> Result<()> {
     let node = c.node(0);
-    let (client, a) = (node.pod("client")?, c.node(1).backend("a")?);
+    let (client, a) = (pod_on_tc(node, "client")?, c.node(1).backend("a")?);
     let web = c.service_nowait("web", |s| s.backends([&a]))?;
     let other = c.service("other", |s| s.backends([&a]))?;
     let trace = start(c, node, &format!("trace {} -o json", web.name))?;
@@ -44,6 +44,8 @@ fn both_paths_and_drops_of_one_service(c: &Cluster) -> Result<()> {
     for target in (other.cluster_ip(80) + web.cluster_ip(80)).v4().iter() {
         client.probe(*target, PATIENCE)?.answer()?;
     }
+    node.probe(web.cluster_ip(80).udp().v4()[0], PATIENCE)?
+        .answer()?;
     client.is_refused(Targets::new([web.cluster_ips.v4.into()], 81).udp())?;
     within(PATIENCE, || has_line(&trace.log(), &["undefined_port"]))?;
     let log = trace.log();
@@ -56,13 +58,21 @@ fn both_paths_and_drops_of_one_service(c: &Cluster) -> Result<()> {
     let frontend = SocketAddr::from((web.cluster_ips.v4, 80));
     find(
         &lines,
-        json!({"outcome": "shortcut", "protocol": "TCP", "frontend": frontend, "backend": backend}),
+        json!({"outcome": "shortcut", "path": "socket", "protocol": "TCP", "frontend": frontend, "backend": backend}),
     )?;
     find(
         &lines,
-        json!({"outcome": "translated", "service": format!("default/{}:udp-80", web.name), "backend": backend}),
+        json!({"outcome": "translated", "path": "tc", "service": format!("default/{}:udp-80", web.name), "backend": backend}),
     )?;
-    ensure!(log.lines().count() == 4, "{log}");
+    find(
+        &lines,
+        json!({"outcome": "translated", "path": "conntrack", "backend": backend, "masquerade": true}),
+    )?;
+    find(
+        &lines,
+        json!({"outcome": "undefined_port", "path": "conntrack"}),
+    )?;
+    ensure!(log.lines().count() == 5, "{log}");
 
     ensure!(trace.stop()?.success());
     is_off(node)
@@ -83,7 +93,12 @@ fn it_ends_with_its_count_or_its_reader(c: &Cluster) -> Result<()> {
     })?;
     has_line(
         &trace.log(),
-        &["no_endpoints", &client.ips().v4.to_string(), &empty.name],
+        &[
+            "no_endpoints",
+            "conntrack",
+            &client.ips().v4.to_string(),
+            &empty.name,
+        ],
     )?;
     ensure!(trace.log().lines().count() == 3, "{}", trace.log());
     is_off(node)?;

@@ -73,7 +73,7 @@ pub struct Flags {
     #[arg(long, value_name = "COUNT", value_parser = clap::value_parser!(u32).range(1..))]
     pub max_backends: Option<u32>,
 
-    /// Capacity of the flow table [default: by the machine's size]
+    /// Capacity of the tc path's flow table [default: by the machine's size]
     #[arg(long, value_name = "COUNT", value_parser = clap::value_parser!(u32).range(1..))]
     pub max_flows: Option<u32>,
 

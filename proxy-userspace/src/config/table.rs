@@ -86,7 +86,7 @@ pub(super) static SETTINGS: &[Setting] = &[
     used("iptables.masqueradeBit", "iptables-masquerade-bit", Value, "The bit of the packet mark that asks for masquerade, 0 to 31; not for nftables mode [default: 14]"),
     used("iptables.localhostNodePorts", "iptables-localhost-nodeports", Switch, "Serve NodePorts on 127.0.0.1 [default: true]"),
     used("iptables.syncPeriod", "iptables-sync-period", Value, "Health fails when a change has waited for twice this long [default: 30s]"),
-    used("mode", "proxy-mode", Value, "The kube-proxy mode whose defaults apply: iptables, nftables or ipvs"),
+    used("mode", "proxy-mode", Value, "The kube-proxy mode whose behaviour to match: iptables, nftables or ipvs"),
     used_in_file("nftables.masqueradeAll"),
     used_in_file("nftables.masqueradeBit"),
     used_in_file("nftables.syncPeriod"),

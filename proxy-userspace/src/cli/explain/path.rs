@@ -108,6 +108,9 @@ impl<'a> Paths<'a> {
             );
             return Ok(choice);
         };
+        if reason == HAIRPIN {
+            choice.notes.push("a pod that listens only on its own address is not recognised as a backend, and takes the socket path".into());
+        }
         choice.pass_on(Path::Tc, reason);
         let obstacle = match shared {
             None => self.tc_obstacle(attempt, &mut choice.notes)?,
