@@ -153,11 +153,12 @@ fn a_client_has_one_affinity_on_both_paths() {
 }
 
 #[test]
-fn an_ejection_moves_only_unanswered_syns_and_ends_with_its_lease() {
+fn an_ejection_moves_udp_and_unanswered_syns_and_ends_with_its_lease() {
     each_family(|node, net| {
         let (dead, alive) = (net.backend(1), net.backend(2));
         node.serve(&Service::of(net, 1));
         let established = Connection::open(node, Kind::Tcp, net.pod(40_000), net.cluster_ip());
+        let udp = Connection::open(node, Kind::Udp, net.pod(40_000), net.cluster_ip());
         let waiting = Connection::begin(node, Kind::Tcp, net.pod(40_001), net.cluster_ip());
 
         node.serve(&Service {
@@ -171,6 +172,7 @@ fn an_ejection_moves_only_unanswered_syns_and_ends_with_its_lease() {
         maps.ejected.put(&id, &1).unwrap();
         maps.signals().lease(Signal::FailoverLease).unwrap();
         assert_eq!(node.translate(&waiting.original).to, alive);
+        assert_eq!(node.translate(&udp.original).to, alive);
         assert_eq!(next_two(41_000), [alive; 2]);
         established.assert_works(node);
 

@@ -109,8 +109,14 @@ COMMIT
         let before = iptables.save();
         assert!(ensure());
         assert!(!ensure());
-        let ours = format!("[0:0] {}\n[0:0] {}\n[6:600]", OURS[0], OURS[1]);
-        assert_eq!(iptables.save(), before.replace("[6:600]", &ours));
+        // ip6tables-nft 1.8.9 restores no rule's counters, so they can't mark the place.
+        let mut expected: Vec<_> = before.lines().map(String::from).collect();
+        let first = expected
+            .iter()
+            .position(|line| line.contains("-A FORWARD"))
+            .unwrap();
+        expected.splice(first..first, OURS.map(|rule| format!("[0:0] {rule}")));
+        assert_eq!(iptables.save().lines().collect::<Vec<_>>(), expected);
         remove_forward_accept().unwrap();
         assert_eq!(iptables.save(), before);
     });
