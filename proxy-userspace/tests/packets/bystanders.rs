@@ -2,11 +2,10 @@
 
 use etherparse::checksum::Sum16BitWords;
 use etherparse::{NetSlice, SlicedPacket};
-use proxy_userspace::datapath::Program;
 
 use crate::rig::*;
 
-const HOOKS: [Program; 2] = [Program::Ingress, Program::Egress];
+const HOOKS: [Program; 2] = [Ingress, Egress];
 
 /// `None` if the kernel won't try a frame that is too short for its IP header.
 fn run(node: &Node, program: Program, frame: &[u8]) -> Option<(Verdict, Vec<u8>)> {
@@ -84,7 +83,7 @@ fn other_traffic_passes_unchanged_and_makes_no_flow() {
 fn frames_of_other_protocols_or_for_other_hosts_pass_unchanged() {
     each_case(Kind::ALL, |node, net, kind| {
         node.serve(&Service::of(net, 1));
-        let frame = framed(&Packet::first(kind, net.pod(40_000), net.cluster_ip()).bytes());
+        let frame = framed(&net.request(kind, 40_000).bytes());
         let other_family: &[u8] = net.pick(&[0x86, 0xdd], &[8, 0]);
         for (at, bytes) in [
             (12, &[8, 6][..]),
@@ -125,7 +124,7 @@ fn a_packet_cut_short_at_any_length_passes_unchanged() {
             }
         }
         // Devices take what a trial run refuses.
-        let ip = Packet::first(Kind::Tcp, net.pod(40_001), net.cluster_ip()).bytes();
+        let ip = net.request(Kind::Tcp, 40_001).bytes();
         for len in 1..ip.len() {
             node.tap(Port::Pod).send(&ip[..len]);
         }
@@ -140,7 +139,7 @@ fn a_packet_cut_short_at_any_length_passes_unchanged() {
 fn malformed_headers_open_no_flow() {
     each_family(|node, net| {
         node.serve(&Service::of(net, 1));
-        let syn = Packet::first(Kind::Tcp, net.pod(40_000), net.cluster_ip());
+        let syn = net.request(Kind::Tcp, 40_000);
         let (plain, tcp) = (syn.bytes(), net.header_len());
         let datagram = Packet {
             kind: Kind::Udp,

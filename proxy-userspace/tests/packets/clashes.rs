@@ -4,7 +4,6 @@ use std::net::{SocketAddr, TcpListener, TcpStream};
 
 use nix::sched::{CloneFlags, unshare};
 use proxy_common::report::Outcome;
-use proxy_userspace::datapath::Program;
 use proxy_userspace::network::Network;
 use proxy_userspace::network::netlink::Netlink;
 use socket2::{Domain, Socket, Type};
@@ -50,12 +49,8 @@ fn one_port_may_reach_two_services_with_one_backend() {
 fn a_direct_connection_moves_off_an_open_flows_tuple() {
     each_case(Kind::ALL, |node, net, kind| {
         node.serve(&Service::of(net, 1));
-        assert_kept_apart(
-            node,
-            kind,
-            net.pod(40_000),
-            [net.cluster_ip(), net.backend(1)],
-        );
+        let destinations = [net.cluster_ip(), net.backend(1)];
+        assert_kept_apart(node, kind, net.pod(40_000), destinations);
     });
 }
 
@@ -80,7 +75,7 @@ fn a_direct_connection_with_no_port_to_move_to_is_dropped_and_counted() {
         let served = [0, 1, 2, 3]
             .map(|high| Connection::open(node, kind, net.pod(high << 14 | 2000), net.cluster_ip()));
         let direct = Packet::first(kind, net.pod(2000), net.backend(1));
-        assert_eq!(node.verdict(Program::Ingress, &direct), Verdict::Drop);
+        assert!(node.drops(Ingress, &direct));
         assert_eq!(node.count(Outcome::PortsExhausted), 1);
         served.iter().for_each(|flow| flow.assert_works(node));
     });
@@ -90,12 +85,10 @@ fn a_direct_connection_with_no_port_to_move_to_is_dropped_and_counted() {
 fn a_closed_flow_gives_up_its_tuple() {
     each_family(|node, net| {
         let [one, other] = twin_services(node, net, false);
+        let direct = net.request(Kind::Tcp, 40_000).sent_to(net.backend(1));
         for to in [one, other, net.backend(1)] {
             let connection = Connection::open(node, Kind::Tcp, net.pod(40_000), to);
-            assert_eq!(
-                connection.translated.ends(),
-                (net.pod(40_000), net.backend(1))
-            );
+            assert_eq!(connection.translated, direct);
             connection.close(node);
         }
     });
@@ -105,12 +98,8 @@ fn a_closed_flow_gives_up_its_tuple() {
 fn a_datagram_for_a_service_keeps_off_an_earlier_direct_ones_tuple() {
     each_family(|node, net| {
         node.serve(&Service::of(net, 1));
-        assert_kept_apart(
-            node,
-            Kind::Udp,
-            net.pod(40_000),
-            [net.backend(1), net.cluster_ip()],
-        );
+        let destinations = [net.backend(1), net.cluster_ip()];
+        assert_kept_apart(node, Kind::Udp, net.pod(40_000), destinations);
     });
 }
 
@@ -147,10 +136,8 @@ fn a_syn_keeps_off_the_tuple_of_one_of_the_pods_sockets() {
         ip("link delete probe\n");
         node.configure_device(|device| device.peer_netns = pod);
         let destination = |port| node.translate(&net.request(Kind::Tcp, port)).to;
-        assert_eq!(
-            [40_000, 40_001].map(destination),
-            [net.cluster_ip(), net.backend(1)]
-        );
+        assert_eq!(destination(40_000), net.cluster_ip());
+        assert_eq!(destination(40_001), net.backend(1));
     });
 }
 
@@ -165,10 +152,7 @@ fn a_syn_that_meets_an_unseen_direct_connection_is_retried_on_conntrack() {
             seq: 1 << 30,
             ..net.request(Kind::Tcp, 40_000)
         };
-        assert_eq!(
-            node.route(&syn, Port::Uplink).ends(),
-            direct.original.ends()
-        );
+        assert_eq!(node.route(&syn, Port::Uplink), syn.sent_to(net.backend(1)));
         // The backend answers such a SYN with an ACK of the connection that it has.
         direct.assert_works(node);
         assert_eq!(node.count(Outcome::PortClash), 1);

@@ -18,17 +18,11 @@ fn checksums_are_right_whoever_finishes_them() {
         node.serve(&Service::of(net, 1));
         for (port, offloads) in [(40_000, false), (40_001, true)] {
             let original = net.request(kind, port).carrying(333);
-            let translated = original.between(original.from, net.backend(1));
+            let translated = original.sent_to(net.backend(1));
             send(node, &original, offloads);
-            assert_eq!(
-                node.tap(Port::Uplink).receive(),
-                translated.routed().bytes()
-            );
+            node.assert_delivers(&translated);
             send(node, &translated.answer(), offloads);
-            assert_eq!(
-                node.tap(Port::Pod).receive(),
-                original.answer().routed().bytes()
-            );
+            node.assert_delivers(&original.answer());
         }
         assert_eq!(node.flows().len(), 2);
     });
@@ -72,14 +66,8 @@ fn the_nodes_own_error_about_a_request_quotes_the_original() {
             ..net.request(kind, 40_000)
         };
         node.tap(Port::Pod).send(&original.bytes());
-        let time_exceeded = net.pick((11, 0), (3, 0));
-        let expected = icmp(
-            original.to,
-            original.from,
-            time_exceeded,
-            0,
-            &original.bytes(),
-        );
+        let (time_exceeded, quote) = (net.pick((11, 0), (3, 0)), original.bytes());
+        let expected = icmp(original.to, original.from, time_exceeded, 0, &quote);
         let answer = node.tap(Port::Pod).receive();
         assert_eq!(answer[net.header_len()..], expected[net.header_len()..]);
     });

@@ -1,6 +1,5 @@
 //! Fragments are translated one by one, or else all left to conntrack.
 
-use proxy_userspace::datapath::Program;
 use proxy_userspace::plan::Scheduler;
 
 use crate::rig::*;
@@ -9,26 +8,21 @@ const SIZE: usize = 1000;
 const LEN: usize = 3 * SIZE + 101;
 const ORDERS: [[usize; 4]; 4] = [[0, 1, 2, 3], [0, 3, 2, 1], [3, 2, 1, 0], [2, 0, 3, 1]];
 
-/// Asserts that `program` makes the fragments of `expected` from those of `packet`.
+/// Asserts that `program` makes the fragments of `output` from those of `input`.
 #[track_caller]
-fn assert_makes(
-    node: &Node,
-    program: Program,
-    order: [usize; 4],
-    packet: &Packet,
-    expected: &Packet,
-) {
+fn assert_makes(node: &Node, program: Program, order: [usize; 4], input: &Packet, output: &Packet) {
     let id = new_id();
-    let (fragments, expected) = (packet.fragments(id, SIZE), expected.fragments(id, SIZE));
+    let [input, output] = [input, output].map(|packet| packet.fragments(id, SIZE));
     for index in order {
-        // A later fragment has no checksum to cancel a change to a card's sum.
-        let result = node.try_frame(program, node.trial(), &framed(&fragments[index]));
-        assert_eq!(
-            result.unwrap(),
-            (Verdict::Next, framed(&expected[index])),
-            "{index}"
-        );
+        assert_passes_as(node, program, &input[index], &output[index]);
     }
+}
+
+/// It doesn't check a card's sum: a later fragment has no checksum to cancel a change to it.
+#[track_caller]
+fn assert_passes_as(node: &Node, program: Program, input: &[u8], output: &[u8]) {
+    let result = node.try_frame(program, node.trial(), &framed(input));
+    assert_eq!(result.unwrap(), (Verdict::Next, framed(output)));
 }
 
 #[test]
@@ -38,17 +32,12 @@ fn all_fragments_are_translated_if_the_first_comes_first_and_otherwise_none() {
         for kind in Kind::ALL {
             let original = net.request(kind, 40_000).carrying(LEN);
             if order[0] == 0 {
-                let translated = original.between(original.from, net.backend(1));
-                assert_makes(node, Program::Ingress, order, &original, &translated);
-                assert_makes(
-                    node,
-                    Program::Egress,
-                    order,
-                    &translated.answer(),
-                    &original.answer(),
-                );
+                let translated = original.sent_to(net.backend(1));
+                assert_makes(node, Ingress, order, &original, &translated);
+                let (sent, received) = (translated.answer(), original.answer());
+                assert_makes(node, Egress, order, &sent, &received);
             } else {
-                assert_makes(node, Program::Ingress, order, &original, &original);
+                assert_makes(node, Ingress, order, &original, &original);
                 assert_eq!(node.flows(), []);
             }
         }
@@ -81,10 +70,8 @@ fn a_datagram_and_its_reply_arrive_in_whatever_order_their_fragments_come() {
         let translated = route(node, net, &original, order);
         assert_ne!(translated.to, original.to);
         for order in ORDERS {
-            assert_eq!(
-                route(node, net, &translated.answer(), order),
-                original.answer()
-            );
+            let reply = route(node, net, &translated.answer(), order);
+            assert_eq!(reply, original.answer());
         }
         assert_eq!(route(node, net, &original, ORDERS[0]), translated);
     });
@@ -96,14 +83,8 @@ fn other_fragments_pass_unchanged() {
         node.serve(&Service::of(net, 0));
         for to in [net.backend(9), net.cluster_ip()] {
             let packet = Packet::first(Kind::Udp, net.pod(40_000), to).carrying(LEN);
-            assert_makes(node, Program::Ingress, order, &packet, &packet);
-            assert_makes(
-                node,
-                Program::Egress,
-                order,
-                &packet.answer(),
-                &packet.answer(),
-            );
+            assert_makes(node, Ingress, order, &packet, &packet);
+            assert_makes(node, Egress, order, &packet.answer(), &packet.answer());
         }
     });
 }
@@ -122,10 +103,8 @@ fn interleaved_datagrams_keep_their_own_backends() {
         assert_ne!(datagrams[0].1.to, datagrams[1].1.to);
         for index in 0..4 {
             for (id, translated, original) in &datagrams {
-                let [sent, expected] = [original, translated]
-                    .map(|packet| framed(&packet.fragments(*id, SIZE)[index]));
-                let result = node.try_frame(Program::Ingress, node.trial(), &sent);
-                assert_eq!(result.unwrap(), (Verdict::Next, expected));
+                let [input, output] = [original, translated].map(|one| one.fragments(*id, SIZE));
+                assert_passes_as(node, Ingress, &input[index], &output[index]);
             }
         }
     });

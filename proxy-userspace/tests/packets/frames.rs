@@ -1,7 +1,5 @@
 //! Frames that the node switches, or that belong to a VLAN.
 
-use proxy_userspace::datapath::Program;
-
 use crate::rig::*;
 
 const BRIDGE_MAC: [u8; 6] = [4; 6];
@@ -17,9 +15,7 @@ fn frame_to(mac: [u8; 6], packet: &Packet) -> Vec<u8> {
 
 #[track_caller]
 fn from_pod(node: &Node, frame: &[u8]) -> Vec<u8> {
-    let (verdict, frame) = node
-        .try_frame(Program::Ingress, node.trial(), frame)
-        .unwrap();
+    let (verdict, frame) = node.try_frame(Ingress, node.trial(), frame).unwrap();
     assert_eq!(verdict, Verdict::Next);
     frame
 }
@@ -36,7 +32,7 @@ fn a_bridges_port_opens_flows_only_for_frames_to_the_bridge() {
         assert_eq!(node.flows(), []);
         assert_eq!(
             from_pod(node, &frame_to(BRIDGE_MAC, &original)),
-            frame_to(BRIDGE_MAC, &original.between(original.from, net.backend(1)))
+            frame_to(BRIDGE_MAC, &original.sent_to(net.backend(1)))
         );
     });
 }
@@ -51,7 +47,7 @@ fn a_reply_within_a_bridge_is_addressed_to_the_bridge() {
         let switched = frame_to(OTHER_MAC, &reply);
         assert_eq!(from_pod(node, &switched), frame_to(BRIDGE_MAC, &reply));
 
-        let unrelated = frame_to(OTHER_MAC, &reply.between(reply.from, net.pod(40_001)));
+        let unrelated = frame_to(OTHER_MAC, &reply.sent_to(net.pod(40_001)));
         assert_eq!(from_pod(node, &unrelated), unrelated);
         join_bridge(node, 98);
         assert_eq!(from_pod(node, &switched), switched);
@@ -89,11 +85,8 @@ fn a_vlans_frame_is_left_alone_and_a_mere_priority_tag_is_not() {
         send_tagged([0, 7]);
         assert_eq!(node.flows(), []);
         send_tagged([0xa0, 0]);
-        let translated = original.between(original.from, net.backend(1));
-        assert_eq!(
-            node.tap(Port::Uplink).receive(),
-            translated.routed().bytes()
-        );
+        let translated = original.sent_to(net.backend(1));
+        node.assert_delivers(&translated);
         assert_eq!(node.flows().len(), 1);
     });
 }

@@ -3,7 +3,6 @@
 use std::net::SocketAddr;
 
 use proxy_common::report::Outcome;
-use proxy_userspace::datapath::Program;
 use proxy_userspace::datapath::sys::Trial;
 
 use crate::rig::*;
@@ -19,13 +18,8 @@ fn kinds(net: Net) -> [(u8, u8); 4] {
 /// An error from `from` that quotes `len` bytes of `packet`'s segment.
 fn error(from: SocketAddr, kind: (u8, u8), packet: &Packet, len: usize) -> Vec<u8> {
     let bytes = packet.bytes();
-    icmp(
-        from,
-        packet.from,
-        kind,
-        1280,
-        &bytes[..bytes.len() - packet.segment().len() + len],
-    )
+    let end = bytes.len() - packet.segment().len() + len;
+    icmp(from, packet.from, kind, 1280, &bytes[..end])
 }
 
 #[test]
@@ -44,7 +38,7 @@ fn an_error_about_a_request_quotes_the_original() {
             for (len, kind) in lens.zip(kinds(net).into_iter().cycle()) {
                 for sender in [net.backend(1), net.router()] {
                     assert_eq!(
-                        node.pass(Program::Egress, &error(sender, kind, &translated, len)),
+                        node.pass(Egress, &error(sender, kind, &translated, len)),
                         error(original.to, kind, &original, len),
                         "{kind:?} from {sender}, {len} bytes"
                     );
@@ -67,7 +61,7 @@ fn an_error_about_a_reply_quotes_what_the_backend_sent() {
             for sender in [net.pod(0), net.at(244, 9, 0)] {
                 for (len, kind) in [8, 18, 20, 48].into_iter().zip(kinds(net)) {
                     assert_eq!(
-                        node.pass(Program::Ingress, &error(sender, kind, &received, len)),
+                        node.pass(Ingress, &error(sender, kind, &received, len)),
                         error(sender, kind, &sent, len)
                     );
                 }
@@ -80,7 +74,7 @@ fn an_error_about_a_reply_quotes_what_the_backend_sent() {
 fn a_quoted_udp_checksum_keeps_its_meaning_at_zero() {
     each_family(|node, net| {
         node.serve(&Service::of(net, 1));
-        let plain = Packet::first(Kind::Udp, net.pod(40_000), net.cluster_ip()).summing_to_zero();
+        let plain = net.request(Kind::Udp, 40_000).summing_to_zero();
         for original in [
             Packet {
                 is_unsummed: true,
@@ -90,10 +84,7 @@ fn a_quoted_udp_checksum_keeps_its_meaning_at_zero() {
         ] {
             let (translated, kind) = (node.translate(&original), kinds(net)[0]);
             assert_eq!(
-                node.pass(
-                    Program::Egress,
-                    &error(translated.to, kind, &translated, 10)
-                ),
+                node.pass(Egress, &error(translated.to, kind, &translated, 10)),
                 error(original.to, kind, &original, 10)
             );
         }
@@ -104,12 +95,12 @@ fn a_quoted_udp_checksum_keeps_its_meaning_at_zero() {
 fn an_error_about_a_first_fragment_is_translated() {
     each_family(|node, net| {
         node.serve(&Service::of(net, 1));
-        let original = Packet::first(Kind::Udp, net.pod(40_000), net.cluster_ip()).carrying(200);
+        let original = net.request(Kind::Udp, 40_000).carrying(200);
         let head = original.fragments(new_id(), 64).remove(0);
-        let translated = node.pass(Program::Ingress, &head);
+        let translated = node.pass(Ingress, &head);
         let error = |from, quote| icmp(from, original.from, kinds(net)[2], 0, quote);
         assert_eq!(
-            node.pass(Program::Egress, &error(net.backend(1), &translated)),
+            node.pass(Egress, &error(net.backend(1), &translated)),
             error(original.to, &head)
         );
     });
@@ -119,35 +110,19 @@ fn an_error_about_a_first_fragment_is_translated() {
 fn an_error_that_is_not_a_flows_is_left_alone_and_changes_no_flow() {
     each_case(Kind::ALL, |node, net, kind| {
         node.serve(&Service::of(net, 1));
-        let translated = Connection::open(node, kind, net.pod(40_000), net.cluster_ip()).translated;
-        let (before, kind) = (node.flows(), kinds(net)[0]);
+        let request = Connection::open(node, kind, net.pod(40_000), net.cluster_ip()).translated;
+        let ((client, backend), quote) = (request.ends(), request.bytes());
+        let (before, kind, echo_reply) = (node.flows(), kinds(net)[0], net.pick((0, 0), (129, 0)));
         let others = [
-            error(translated.to, kind, &translated, 3),
-            error(
-                translated.to,
-                kind,
-                &translated.between(net.pod(40_001), translated.to),
-                8,
-            ),
-            icmp(
-                translated.to,
-                net.at(244, 6, 0),
-                kind,
-                0,
-                &translated.bytes(),
-            ),
-            icmp(
-                translated.to,
-                translated.from,
-                net.pick((0, 0), (129, 0)),
-                0,
-                &translated.bytes(),
-            ),
+            error(backend, kind, &request, 3),
+            error(backend, kind, &request.between(net.pod(40_001), backend), 8),
+            icmp(backend, net.at(244, 6, 0), kind, 0, &quote),
+            icmp(backend, client, echo_reply, 0, &quote),
         ];
         for other in others {
-            assert_eq!(node.pass(Program::Egress, &other), other);
+            assert_eq!(node.pass(Egress, &other), other);
         }
-        node.pass(Program::Egress, &error(translated.to, kind, &translated, 8));
+        node.pass(Egress, &error(backend, kind, &request, 8));
         assert_eq!(node.flows(), before);
     });
 }
@@ -157,25 +132,19 @@ fn a_client_gets_no_redirect_that_names_its_backend() {
     with_node(|node| {
         let net = Net::V4;
         node.serve(&Service::new(net, [net.at(244, 6, 8080)]));
-        let translated =
-            Connection::begin(node, Kind::Tcp, net.pod(40_000), net.cluster_ip()).translated;
+        let request = node.translate(&net.request(Kind::Tcp, 40_000));
         let own = Trial {
             arrival_device: 0,
             ..node.trial()
         };
         for (packet, verdict) in [
-            (translated.answer(), Verdict::Next),
-            (
-                translated.between(net.pod(40_001), translated.to),
-                Verdict::Next,
-            ),
-            (translated, Verdict::Drop),
+            (request.answer(), Verdict::Next),
+            (request.between(net.pod(40_001), request.to), Verdict::Next),
+            (request, Verdict::Drop),
         ] {
             let frame = framed(&error(net.pod_gateway(0), (5, 1), &packet, 8));
-            assert_eq!(
-                node.try_frame(Program::Egress, own, &frame).unwrap(),
-                (verdict, frame)
-            );
+            let result = node.try_frame(Egress, own, &frame);
+            assert_eq!(result.unwrap(), (verdict, frame));
         }
         assert_eq!(node.count(Outcome::RedirectHidden), 1);
     });

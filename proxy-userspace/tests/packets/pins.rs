@@ -2,6 +2,7 @@
 
 use std::process::Command;
 
+use aya_obj::generated::bpf_map_type::BPF_MAP_TYPE_ARRAY;
 use proxy_common::service::NodeId;
 use proxy_userspace::plan::Scheduler;
 use serde_json::{Value, json};
@@ -12,14 +13,6 @@ use crate::rig::*;
 const UNLISTED: [&str; 2] = ["trace", "peers"];
 /// Arrays of plain numbers.
 const PLAIN: [&str; 4] = ["layout", "prefilter", "conntrack_flows", "outcomes"];
-/// Listing one of these arrays takes bpftool seconds.
-const LARGE: [&str; 5] = [
-    "prefilter",
-    "conntrack_flows",
-    "flow_table",
-    "peer_slots",
-    "handshakes",
-];
 
 #[test]
 fn bpftool_shows_named_fields_and_ordinary_ports() {
@@ -39,24 +32,18 @@ fn bpftool_shows_named_fields_and_ordinary_ports() {
             .unwrap();
         pins.restore(maps).unwrap();
 
-        for (name, _) in maps.named().filter(|(name, _)| !UNLISTED.contains(name)) {
-            let is_large = LARGE.contains(&name);
-            let mut bpftool = Command::new("bpftool");
-            bpftool
-                .args([
-                    "-j",
-                    "map",
-                    if is_large { "lookup" } else { "dump" },
-                    "pinned",
-                ])
-                .arg(pins.path().join(name));
-            let output = bpftool
-                .args(
-                    is_large
-                        .then_some(["key", "0", "0", "0", "0"])
-                        .into_iter()
-                        .flatten(),
-                )
+        for (name, map) in maps.named().filter(|(name, _)| !UNLISTED.contains(name)) {
+            // Listing a large array takes bpftool seconds.
+            let is_large = map.kind == BPF_MAP_TYPE_ARRAY as u32 && map.capacity > 100;
+            let (verb, key) = if is_large {
+                ("lookup", "key 0 0 0 0")
+            } else {
+                ("dump", "")
+            };
+            let output = Command::new("bpftool")
+                .args(["-j", "map", verb, "pinned"])
+                .arg(pins.path().join(name))
+                .args(key.split_whitespace())
                 .output()
                 .expect("this test needs bpftool");
             let shown: Value = serde_json::from_slice(&output.stdout).unwrap();

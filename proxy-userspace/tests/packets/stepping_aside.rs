@@ -3,7 +3,6 @@
 use proxy_common::net::{SCTP, Subnet};
 use proxy_common::node::{NodeAddress, Signal};
 use proxy_common::report::Outcome;
-use proxy_userspace::datapath::Program;
 use proxy_userspace::plan::{Policy, Scheduler};
 
 use crate::rig::*;
@@ -123,7 +122,7 @@ fn sctp_passes_unchanged() {
         // Its header begins with the ports too.
         let header = net.request(Kind::Udp, 40_000).carrying(24).segment();
         let packet = ip_packet(client, frontend, SCTP, &header);
-        assert_eq!(node.pass(Program::Ingress, &packet), packet);
+        assert_eq!(node.pass(Ingress, &packet), packet);
         assert_eq!(node.flows(), []);
     });
 }

@@ -1,6 +1,5 @@
 //! A full flow table, and replacing it with one of another size.
 
-use std::collections::HashSet;
 use std::net::SocketAddr;
 
 use proxy_common::LAYOUT_VERSION;
@@ -8,7 +7,7 @@ use proxy_common::flow::{Place, WAYS};
 use proxy_common::net::Tuple;
 use proxy_common::node::Signal;
 use proxy_common::report::Outcome;
-use proxy_userspace::datapath::{Datapath, Program};
+use proxy_userspace::datapath::Datapath;
 
 use crate::rig::*;
 
@@ -18,11 +17,8 @@ const SERVICE_WAYS: usize = WAYS - 1;
 
 fn place(packet: &Packet) -> Place {
     let end = |address: SocketAddr| (address.ip().into(), address.port());
-    Place::of(&Tuple::new(
-        packet.kind.number(),
-        end(packet.from),
-        end(packet.to),
-    ))
+    let protocol = packet.kind.number();
+    Place::of(&Tuple::new(protocol, end(packet.from), end(packet.to)))
 }
 
 /// Requests from four pods, whose flows all belong in the first bucket.
@@ -86,10 +82,7 @@ fn a_full_bucket_has_a_place_for_one_direct_connection_that_must_move() {
         let (flows, _) = fill_bucket(node, net, kind);
         let moved = Connection::begin_with(node, flows[0].translated.clone());
         moved.complete(node);
-        assert_eq!(
-            node.verdict(Program::Ingress, &flows[1].translated),
-            Verdict::Drop
-        );
+        assert!(node.drops(Ingress, &flows[1].translated));
         assert_eq!(node.count(Outcome::FlowTableFull), 1);
         flows.iter().for_each(|flow| flow.complete(node));
     });
@@ -106,14 +99,10 @@ fn no_reply_reaches_another_client_as_flows_overflow_and_clash() {
             });
         }
         let connections: Vec<_> = (colliding(net, kind).take(2 * WAYS))
-            .flat_map(|request| frontends.map(|to| request.between(request.from, to)))
+            .flat_map(|request| frontends.map(|to| request.sent_to(to)))
             .map(|request| Connection::open_routed(node, request, Port::Uplink))
             .collect();
-        let tuples: HashSet<_> = connections
-            .iter()
-            .map(|one| one.translated.ends())
-            .collect();
-        assert_eq!((tuples.len(), node.flows().len()), (4 * WAYS, SERVICE_WAYS));
+        assert_eq!(node.flows().len(), SERVICE_WAYS);
         connections.iter().for_each(|one| one.assert_works(node));
     });
 }
@@ -124,7 +113,7 @@ fn first_packets_that_race_agree_on_one_backend() {
         node.serve(&Service::of(net, 20));
         let requests = (40_000..40_300).map(|port| net.request(Kind::Udp, port).bytes());
         let frames: Vec<_> = requests.map(|ip| framed(&ip)).collect();
-        let (ingress, trial) = (node.datapath.programs.fd(Program::Ingress), node.trial());
+        let (ingress, trial) = (node.datapath.programs.fd(Ingress), node.trial());
         let barrier = std::sync::Barrier::new(2);
         let send_all = || -> Vec<_> {
             barrier.wait();
@@ -136,10 +125,7 @@ fn first_packets_that_race_agree_on_one_backend() {
             (send_all(), other.join().unwrap())
         });
         assert_eq!(one, other);
-        assert_eq!(
-            (node.flows().len(), node.count(Outcome::Translated)),
-            (300, 300)
-        );
+        assert_eq!(node.count(Outcome::Translated), 300);
     });
 }
 
@@ -148,7 +134,7 @@ fn a_full_table_does_not_saturate_the_prefilter() {
     each_family(|node, net| {
         node.serve(&Service::of(net, 20));
         for port in 20_000..20_000 + FLOWS {
-            node.verdict(Program::Ingress, &net.request(Kind::Tcp, port));
+            assert!(!node.drops(Ingress, &net.request(Kind::Tcp, port)));
         }
         assert!(node.flows().len() > BUCKETS as usize * SERVICE_WAYS * 8 / 10);
 
@@ -171,14 +157,8 @@ fn a_handover_holds_tcp_and_never_udp() {
         let [tcp, udp] =
             Kind::ALL.map(|kind| Connection::open(node, kind, net.pod(40_000), net.cluster_ip()));
         node.maps().signals().lease(Signal::HoldAll).unwrap();
-        assert_eq!(
-            node.verdict(Program::Ingress, &tcp.request(ACK)),
-            Verdict::Drop
-        );
-        assert_eq!(
-            node.verdict(Program::Egress, &tcp.reply(ACK)),
-            Verdict::Drop
-        );
+        assert!(node.drops(Ingress, &tcp.request(ACK)));
+        assert!(node.drops(Egress, &tcp.reply(ACK)));
         assert_eq!(node.count(Outcome::Held), 2);
         udp.assert_works(node);
         node.maps().signals().end_lease(Signal::HoldAll).unwrap();

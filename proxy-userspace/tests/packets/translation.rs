@@ -1,7 +1,6 @@
 //! Requests get a backend, and replies get the Service's address back.
 
 use proxy_common::report::Outcome;
-use proxy_userspace::datapath::Program;
 use proxy_userspace::plan::Policy;
 
 use crate::rig::*;
@@ -11,20 +10,16 @@ fn a_pod_reaches_a_cluster_ip_from_its_own_address() {
     each_case(Kind::ALL, |node, net, kind| {
         node.serve(&Service::of(net, 1));
         let connection = Connection::open(node, kind, net.pod(40_000), net.cluster_ip());
-        assert_eq!(
-            connection.translated.ends(),
-            (net.pod(40_000), net.backend(1))
-        );
+        let ends = (net.pod(40_000), net.backend(1));
+        assert_eq!(connection.translated.ends(), ends);
         for len in [1, 2, 1399] {
             let request = node.translate(&connection.request(ACK).carrying(len));
             assert_eq!(request.ends(), connection.translated.ends());
             let reply = node.translate(&connection.reply(ACK).carrying(len));
             assert_eq!(reply.ends(), (net.cluster_ip(), net.pod(40_000)));
         }
-        assert_eq!(
-            (node.count(Outcome::Translated), node.flows().len()),
-            (1, 1)
-        );
+        assert_eq!(node.count(Outcome::Translated), 1);
+        assert_eq!(node.flows().len(), 1);
     });
 }
 
@@ -45,12 +40,9 @@ fn netfilter_sees_the_backend_in_both_directions() {
         node.serve(&Service::new(net, [net.at(244, 6, 8080)]));
         let connection = Connection::open(node, kind, net.pod(40_000), net.cluster_ip());
         let (request, reply) = (connection.translated.bytes(), connection.reply(ACK).bytes());
-        assert_eq!(
-            node.pass(Program::Ingress, &connection.original.bytes()),
-            request
-        );
-        assert_eq!(node.pass(Program::Egress, &request), request);
-        assert_eq!(node.pass(Program::Ingress, &reply), reply);
+        assert_eq!(node.pass(Ingress, &connection.original.bytes()), request);
+        assert_eq!(node.pass(Egress, &request), request);
+        assert_eq!(node.pass(Ingress, &reply), reply);
     });
 }
 
@@ -86,16 +78,10 @@ fn a_datagram_without_a_checksum_gets_none() {
 fn a_udp_checksum_that_comes_to_zero_is_sent_as_ones() {
     each_family(|node, net| {
         node.serve(&Service::of(net, 1));
-        let translated =
-            Packet::first(Kind::Udp, net.pod(40_000), net.backend(1)).summing_to_zero();
-        assert_eq!(
-            node.translate(&translated.between(translated.from, net.cluster_ip())),
-            translated
-        );
-        let original = translated
-            .between(translated.from, net.cluster_ip())
-            .summing_to_zero();
+        let original = net.request(Kind::Udp, 40_000).summing_to_zero();
         assert_eq!(node.translate(&original).to, net.backend(1));
+        let translated = original.sent_to(net.backend(1)).summing_to_zero();
+        assert_eq!(node.translate(&translated.sent_to(original.to)), translated);
     });
 }
 
@@ -120,17 +106,10 @@ fn options_and_extension_headers_are_kept() {
 fn link_padding_is_kept() {
     each_case(Kind::ALL, |node, net, kind| {
         node.serve(&Service::of(net, 1));
-        let padded = |to| {
-            [
-                Packet::first(kind, net.pod(40_000), to).bytes(),
-                vec![0xaa; 7],
-            ]
-            .concat()
-        };
-        assert_eq!(
-            node.pass(Program::Ingress, &padded(net.cluster_ip())),
-            padded(net.backend(1))
-        );
+        let original = net.request(kind, 40_000);
+        let padded = |to| [original.sent_to(to).bytes(), vec![0xaa; 7]].concat();
+        let translated = node.pass(Ingress, &padded(original.to));
+        assert_eq!(translated, padded(net.backend(1)));
     });
 }
 

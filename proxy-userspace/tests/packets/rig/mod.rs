@@ -22,6 +22,7 @@ pub use connection::Connection;
 pub use namespace::{ip, private_pins};
 pub use net::{Net, Port};
 pub use node::{FLOWS, Node, options};
+pub use proxy_userspace::datapath::Program::{self, Egress, Ingress};
 pub use service::Service;
 pub use tap::Offload;
 pub use traffic::Verdict;

@@ -6,12 +6,12 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use bytemuck::{bytes_of, pod_read_unaligned};
 use proxy_common::flow::{Bucket, Flow, Timeouts};
-use proxy_common::net::{Subnet, TCP, UDP};
+use proxy_common::net::Subnet;
 use proxy_common::node::{Device, Settings, Signal};
 use proxy_common::report::Outcome;
 use proxy_userspace::config::DetectLocal;
 use proxy_userspace::datapath::attach::Hooks;
-use proxy_userspace::datapath::conntrack::{Chores, Conntrack};
+use proxy_userspace::datapath::conntrack::{Chores, Conntrack, Entry};
 use proxy_userspace::datapath::nftables::{self, Keeper};
 use proxy_userspace::datapath::sys::{Access, SharedWords};
 use proxy_userspace::datapath::writer::{Tables, Writer};
@@ -62,16 +62,14 @@ impl Node {
     pub(super) fn start() -> Self {
         let namespace = Namespace::create();
         let datapath = Datapath::load_unpinned(&options(FLOWS)).unwrap();
+        let maps = &datapath.maps;
         let (pins, programs) = (Arc::new(private_pins()), datapath.programs.clone());
         let rules = nftables::Options {
             masquerade_mark: 1 << 14,
             ..nftables::Options::default()
         };
         // The rules outlive their keeper, and then no thread changes anything under a test.
-        let (chores, metrics) = (
-            Chores::start(datapath.maps.clone()).unwrap(),
-            Metrics::new(),
-        );
+        let (chores, metrics) = (Chores::start(maps.clone()).unwrap(), Metrics::new());
         let keeper = Keeper::start(rules, programs.clone(), pins.clone(), chores, metrics);
         assert_eq!(keeper.unwrap().problem(), None);
 
@@ -81,8 +79,8 @@ impl Node {
         assert!(failures.is_empty(), "{failures:?}");
         let network = Network::read(&mut Netlink::open().unwrap()).unwrap();
         Self {
-            writer: Writer::new(Tables::adopt(&datapath.maps).unwrap()),
-            markers: datapath.maps.conntrack_flows.raw().share().unwrap(),
+            writer: Writer::new(Tables::adopt(maps).unwrap()),
+            markers: maps.conntrack_flows.raw().share().unwrap(),
             pod_device: Device {
                 takes_flows: 1,
                 ..network.device(network.link(pod).unwrap(), &DetectLocal::ClusterCidr)
@@ -109,17 +107,12 @@ impl Node {
         for lease in [Signal::FailoverLease, Signal::Draining, Signal::HoldAll] {
             maps.signals().end_lease(lease).unwrap();
         }
-        if self
-            .namespace
-            .taps
-            .each_ref()
-            .map(Tap::reset)
-            .contains(&true)
-        {
-            let mut conntrack = Conntrack::open().unwrap();
-            for protocol in [TCP, UDP] {
-                conntrack.remove_where(protocol, |_| Ok(true)).unwrap();
-            }
+        let have_sent = self.namespace.taps.each_ref().map(Tap::reset);
+        if have_sent.contains(&true) {
+            // Each listing walks the whole machine's table, so only one is made.
+            let [mut lister, mut remover] = [(); 2].map(|()| Conntrack::open().unwrap());
+            let remove = |entry: Entry| remover.take(&entry.flow.original).map(drop);
+            lister.scan(None, remove).unwrap();
         }
         self.outcomes_before = (Outcome::ALL.iter())
             .map(|outcome| maps.outcome_count(*outcome).unwrap())

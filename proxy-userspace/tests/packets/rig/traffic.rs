@@ -2,6 +2,7 @@
 
 use std::io;
 
+use proxy_userspace::datapath::Program::{Egress, Ingress};
 use proxy_userspace::datapath::sys::{self, Trial};
 use proxy_userspace::datapath::{self, Program};
 
@@ -40,9 +41,9 @@ impl Node {
         Ok((verdict, frame))
     }
 
-    pub fn verdict(&self, program: Program, packet: &Packet) -> Verdict {
+    pub fn drops(&self, program: Program, packet: &Packet) -> bool {
         let frame = framed(&packet.bytes());
-        self.try_frame(program, self.trial(), &frame).unwrap().0
+        self.try_frame(program, self.trial(), &frame).unwrap().0 == Verdict::Drop
     }
 
     /// Asserts that a program lets `ip` go on, and returns it as it is then.
@@ -69,8 +70,8 @@ impl Node {
     #[track_caller]
     pub fn translate(&self, packet: &Packet) -> Packet {
         let mut packet = packet.clone();
-        for program in [Program::Ingress, Program::Egress] {
-            let near_end = if program == Program::Ingress {
+        for program in [Ingress, Egress] {
+            let near_end = if program == Ingress {
                 packet.from
             } else {
                 packet.to
@@ -84,6 +85,13 @@ impl Node {
             }
         }
         packet
+    }
+
+    /// Asserts that the next packet out of its destination's device is `packet`, routed.
+    #[track_caller]
+    pub fn assert_delivers(&self, packet: &Packet) {
+        let received = self.tap(Port::towards(packet.to)).receive();
+        assert_eq!(received, packet.routed().bytes());
     }
 
     /// Sends `packet` through the node, and returns it with the addresses and ports that

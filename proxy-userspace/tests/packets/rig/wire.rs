@@ -98,6 +98,10 @@ impl Packet {
         }
     }
 
+    pub fn sent_to(&self, to: SocketAddr) -> Self {
+        self.between(self.from, to)
+    }
+
     /// As it is after the node has routed it.
     pub fn routed(&self) -> Self {
         Self {
