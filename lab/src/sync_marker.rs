@@ -2,7 +2,8 @@
 //!
 //! A watch delivers changes in order. So a proxy that serves a fresh edit of the witness Service
 //! and its slices has seen every earlier change. It may still be writing the ones that it took in
-//! the same batch, so a second edit has to be served too.
+//! the same batch, so a second edit has to be served too. Our agent removes stale UDP entries on
+//! another thread, in the order of the changes, so a flow to the witness's old port has to end too.
 
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Condvar, Mutex, PoisonError};
@@ -12,11 +13,14 @@ use anyhow::{Result, bail, ensure};
 
 use crate::proxy::has_missed_its_zone;
 use crate::service::Published;
-use crate::{BACKEND_PORT, Backend, Cluster, Host, Node, Outcome, Policy, Spec, Targets};
+use crate::{
+    BACKEND_PORT, Backend, Cluster, Connection, Host, Node, Outcome, Policy, Spec, Targets,
+};
 use crate::{eventually, in_parallel, lock, udp};
 
 /// The port that never changes, on which new pods see that they are served.
 const STEADY_PORT: u16 = 1;
+const PROMPTLY: Duration = Duration::from_millis(500);
 const MOST_VOID_ROUNDS: u64 = 5;
 
 /// Callers that wait at the same time share their edits.
@@ -44,6 +48,8 @@ enum Round {
 /// Each node has a client and a backend of its own, so it is judged without the others.
 struct Stage {
     spec: Spec,
+    /// The port that the last round added.
+    port: Option<u16>,
     published: Published,
     pods: Vec<(Host, Backend)>,
 }
@@ -88,12 +94,25 @@ impl Witness {
         };
         // Slices name their ports, so a new port needs the edits of both kinds of object.
         let port = STEADY_PORT + 1 + (round % 9999) as u16;
+        let old_flows = stage.open_conntrack_flows(cluster);
+        stage.port = Some(port);
         stage.spec.ports([udp(STEADY_PORT), udp(port)]);
         stage.published.update(cluster, &mut stage.spec)?;
 
         let targets = stage.spec.cluster_ip(port);
         for (node, (client, _)) in cluster.nodes().iter().zip(&stage.pods) {
             wait_until_served(node, client, &targets)?;
+        }
+        for (node, mut flow) in old_flows {
+            eventually(|| {
+                let is_answered = matches!(flow.ask(PROMPTLY), Outcome::Answered(_));
+                ensure!(
+                    !is_answered || node.proxy().is_none(),
+                    "{} keeps a flow to a port that has gone",
+                    node.name()
+                );
+                Ok(())
+            })?;
         }
         let steady = || stage.spec.cluster_ip(STEADY_PORT);
         cluster.site.witness_targets.get_or_init(steady);
@@ -119,9 +138,28 @@ impl Stage {
             .backends(pods.iter().map(|(_, backend)| backend));
         Ok(Self {
             spec,
+            port: None,
             published: Published::default(),
             pods,
         })
+    }
+
+    /// A flow to the changing port from each node whose agent is serving it.
+    fn open_conntrack_flows<'a>(&self, cluster: &'a Cluster) -> Vec<(&'a Node, Connection)> {
+        let mut flows = Vec::new();
+        let Some(port) = self.port else {
+            return flows;
+        };
+        for node in cluster.nodes() {
+            if node.launch().proxy.is_ours()
+                && node.proxy().is_some()
+                && let Ok(mut flow) = node.connect(self.spec.cluster_ip(port).udp()[0])
+                && let Outcome::Answered(_) = flow.ask(PROMPTLY)
+            {
+                flows.push((node, flow));
+            }
+        }
+        flows
     }
 }
 

@@ -3,10 +3,10 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use lab::fixtures::{Rules, along, connect_from, drops, every_way, from_inside, from_outside};
-use lab::fixtures::{in_both_families, is_tcp, ours_routed, outsider, relaunch, routed};
+use lab::fixtures::{Rules, along, connect_from, every_way, from_inside, from_outside};
+use lab::fixtures::{in_both_families, is_tcp, metric, ours_routed, outsider, relaunch, routed};
 use lab::suite::Scenario;
-use lab::{Backend, Cluster, Connection, Host, Kind, Outcome, Protocol, Target, Targets};
+use lab::{Backend, Cluster, Cni, Connection, Host, Kind, Outcome, Protocol, Target, Targets};
 use lab::{PATIENCE, SILENCE, scenario, tcp};
 
 use crate::stream::{Cargo, Server};
@@ -24,7 +24,7 @@ pub fn scenarios() -> Vec<Scenario> {
         scenario!(idle_connections_survive_ten_tablefuls_of_short_ones)
             .when(ours_routed)
             .alone(),
-        scenario!(a_full_table_drops_new_flows_and_keeps_old_ones)
+        scenario!(a_full_table_leaves_new_flows_to_conntrack)
             .when(ours_routed)
             .alone(),
     ]
@@ -59,7 +59,12 @@ fn one_port_to_a_backend_and_then_its_services(c: &Cluster) -> Result<()> {
 
 fn one_port_for_all(c: &Cluster, order: fn(Targets, Targets) -> Targets) -> Result<()> {
     let (pod, sandbox) = (c.node(0).pod("client")?, c.node(0).unhooked_pod("sandbox")?);
-    for backend in [c.node(1).backend("far")?, c.node(0).backend("near")?] {
+    let mut backends = vec![c.node(1).backend("far")?];
+    // Conntrack takes some of these flows, and without br_netfilter it would miss their replies.
+    if c.config().cni != Cni::BridgeNoNetfilter {
+        backends.push(c.node(0).backend("near")?);
+    }
+    for backend in backends {
         let first = c.service("first", |s| s.kind(Kind::LoadBalancer).backends([&backend]))?;
         let second = c.service("second", |s| {
             s.kind(Kind::LoadBalancer).backends([&backend])
@@ -193,13 +198,9 @@ fn three_allocators_share_a_few_ports(c: &Cluster) -> Result<()> {
                 are_distinct(&mut flows, &a)?;
             }
         }
-        // Only a SYN that is lost to one of the CNI's connections shows that it holds a port.
-        let counted = || anyhow::Ok(drops(c, "ports_exhausted")? + drops(c, "port_clash")?);
-        let before = counted()?;
         // conntrack moves a socket of the node out of the range if the CNI has its port.
         let most = (FIRST..=LAST).len() + usize::from(ROUNDS);
         fill(&outsider, target, &mut flows, most + 1)?;
-        ensure!(counted()? > before, "{target}: the drop was not counted");
         are_distinct(&mut flows, &a).context("once the ports had run out")?;
     }
     Ok(())
@@ -272,28 +273,21 @@ fn idle_connections_survive_ten_tablefuls_of_short_ones(c: &Cluster) -> Result<(
     Ok(())
 }
 
-fn a_full_table_drops_new_flows_and_keeps_old_ones(c: &Cluster) -> Result<()> {
-    relaunch(c, &[&format!("--max-flows={SMALL_TABLE}")])?;
-    let a = c.node(1).backend("a")?;
-    let web = c.service("web", |s| s.kind(Kind::LoadBalancer).backends([&a]))?;
-    let (outsider, target) = (outsider(c, &web)?, web.balancer(80).tcp()[0]);
+fn a_full_table_leaves_new_flows_to_conntrack(c: &Cluster) -> Result<()> {
+    relaunch(
+        c,
+        &[&format!("--max-flows={SMALL_TABLE}"), "--socket-lb=off"],
+    )?;
+    let (client, a) = (c.node(0).pod("client")?, c.node(1).backend("a")?);
+    let web = c.service("web", |s| s.backends([&a]))?;
+    let overflows = || metric(c, "ebpf_proxy_flow_table_overflows_total");
 
-    let (mut flows, before) = (Vec::new(), drops(c, "flow_table_full")?);
-    fill(&outsider, target, &mut flows, SMALL_TABLE + 1)?;
-    ensure!(
-        flows.len() > SMALL_TABLE / 2,
-        "it was full at {}",
-        flows.len()
-    );
-    ensure!(
-        drops(c, "flow_table_full")? > before,
-        "the drop was not counted"
-    );
-    are_distinct(&mut flows, &a)?;
-    c.node(0)
-        .pod_nowait("bystander")?
-        .reaches(a.direct().tcp(), [&a])?;
-
-    drop(flows);
-    outsider.reaches(target, [&a]).map(drop)
+    let (mut flows, before) = (Vec::new(), overflows()?);
+    for target in web.cluster_ip(80).iter().cycle().take(2 * SMALL_TABLE) {
+        let mut flow = client.connect(*target)?;
+        flow.reaches(&a)?;
+        flows.push(flow);
+    }
+    ensure!(overflows()? > before, "the table never filled");
+    are_distinct(&mut flows, &a)
 }

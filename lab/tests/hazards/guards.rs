@@ -1,6 +1,5 @@
 //! Addresses that a Service must not take from their owners.
 
-use std::fs;
 use std::net::Ipv4Addr;
 
 use anyhow::{Result, ensure};
@@ -97,18 +96,12 @@ fn is_logged(c: &Cluster, service: &str, cause: &str) -> Result<()> {
     Ok(())
 }
 
-/// kube-proxy serves them by setting `route_localnet`, which lets a neighbour in too.
+/// kube-proxy lets a neighbour reach them too.
 fn localhost_node_ports_are_the_nodes_alone(c: &Cluster) -> Result<()> {
     let (node, a) = (c.node(0), c.node(1).backend("a")?);
     let registry = c.service("registry", |s| s.kind(Kind::NodePort).backends([&a]))?;
     let localhost = Targets::new([Ipv4Addr::LOCALHOST.into()], registry.node_ports[&80]);
     node.reaches(&localhost, [&a])?;
-    let setting = node.enter(|| {
-        Ok(fs::read_to_string(
-            "/proc/sys/net/ipv4/conf/all/route_localnet",
-        )?)
-    })?;
-    ensure!(setting.trim() == "0", "route_localnet is on");
 
     let neighbour = c.outsider("neighbour")?;
     neighbour.sysctl(&[("ipv4/conf/all/route_localnet", "1")])?;

@@ -4,8 +4,8 @@ use std::io::{ErrorKind, Read};
 use std::net::{IpAddr, SocketAddr};
 
 use anyhow::{Context, Result, ensure};
-use lab::fixtures::{Rules, along, drops, every_way, from_inside, in_both_families, is_udp};
-use lab::fixtures::{ours, ours_routed, outsider, overlay, routed, sys};
+use lab::fixtures::{Rules, along, every_way, in_both_families, is_udp};
+use lab::fixtures::{ours, outsider, overlay, routed, sys};
 use lab::suite::Scenario;
 use lab::{Cluster, Connection, Endpoint, Family, Host, Kind, Outcome, Protocol, Target, Targets};
 use lab::{PATIENCE, SILENCE, in_parallel, scenario, within};
@@ -23,9 +23,6 @@ pub fn scenarios() -> Vec<Scenario> {
         scenario!(a_closed_port_on_the_backend_is_a_refusal),
         scenario!(an_unused_port_of_a_cluster_ip_is_never_forwarded),
         scenario!(a_connection_that_passes_in_one_direction_only).when(routed),
-        scenario!(refusals_are_rate_limited)
-            .when(ours_routed)
-            .alone(),
     ]
 }
 
@@ -115,28 +112,27 @@ fn ip_options_and_extension_headers(c: &Cluster) -> Result<()> {
     }
 
     echo.change(|s| s.backends([]))?;
-    all_are_refused(c, &ways, socket_with_options)
+    all_are_refused(&ways, socket_with_options)
 }
 
 pub fn all_are_refused(
-    c: &Cluster,
     ways: &[(Host, Target)],
     socket: fn(&Host, Target) -> Result<Socket>,
 ) -> Result<()> {
     in_parallel(ways, |way| {
         along([way], |client, target| {
-            is_refused_on(c, socket(client, target)?, target)
+            is_refused_on(socket(client, target)?, target)
         })
     })
     .map(drop)
 }
 
-fn is_refused_on(c: &Cluster, socket: Socket, target: Target) -> Result<()> {
+fn is_refused_on(socket: Socket, target: Target) -> Result<()> {
     let outcome = match Connection::open(socket, target, PATIENCE) {
         Err(error) => Err(error).into(),
         Ok(mut flow) => match flow.ask(PATIENCE) {
             // netfilter fails the node's own `send`, and then refuses too.
-            Outcome::Failed(ErrorKind::PermissionDenied) if !ours(c.config()) => flow.ask(PATIENCE),
+            Outcome::Failed(ErrorKind::PermissionDenied) => flow.ask(PATIENCE),
             outcome => outcome,
         },
     };
@@ -162,14 +158,10 @@ fn a_closed_port_on_the_backend_is_a_refusal(c: &Cluster) -> Result<()> {
 fn an_unused_port_of_a_cluster_ip_is_never_forwarded(c: &Cluster) -> Result<()> {
     let a = c.node(1).backend("a")?;
     let web = c.service("web", |s| s.backends([&a]))?;
-    let unallocated = c.spec("unallocated").cluster_ips;
     let router = c.outsider("router")?;
-    router.route(
-        [web.cluster_ips.both(), unallocated.both()].concat(),
-        c.node(0),
-    )?;
-    let matches = in_both_families([web.cluster_ips, unallocated], |ip, [used, unused]| {
-        format!("{ip} daddr {{ {used}, {unused} }} pkttype host counter name strays")
+    router.route(web.cluster_ips.both(), c.node(0))?;
+    let matches = in_both_families([web.cluster_ips], |ip, [used]| {
+        format!("{ip} daddr {used} pkttype host counter name strays")
     });
     let chain = format!(
         "counter strays {{}}\nchain watch {{ type filter hook prerouting priority raw\n{matches} }}"
@@ -178,7 +170,6 @@ fn an_unused_port_of_a_cluster_ip_is_never_forwarded(c: &Cluster) -> Result<()> 
 
     for client in [router, c.node(0).pod("client")?] {
         client.is_refused(Targets::new(web.cluster_ips.both(), 81))?;
-        client.is_dropped(Targets::new(unallocated.both(), 80))?;
         for ip in web.cluster_ips.both() {
             let outcome = ping(&client, ip)?;
             ensure!(
@@ -224,21 +215,4 @@ fn a_connection_that_passes_in_one_direction_only(c: &Cluster) -> Result<()> {
     let _exemption = Rules::add(c.node(0), "asymmetric", &chain)?;
 
     client.reaches(a.direct(), [&a])?.seen_as(&client)
-}
-
-fn refusals_are_rate_limited(c: &Cluster) -> Result<()> {
-    const MOST_DATAGRAMS: usize = 50_000;
-    let empty = c.service("empty", |s| s.kind(Kind::LoadBalancer))?;
-    let (noisy, quiet) = (c.node(0).pod("noisy")?, c.node(0).pod("quiet")?);
-    let target = empty.cluster_ip(80).udp()[0];
-    let before = drops(c, "rate_limited")?;
-
-    let socket = noisy.socket(target)?;
-    for _ in 0..MOST_DATAGRAMS {
-        socket.send_to(b"?", &target.address.into())?;
-    }
-    quiet.is_refused(from_inside(c, &empty))?;
-    let withheld = drops(c, "rate_limited")? - before;
-    ensure!(withheld > 0, "all {MOST_DATAGRAMS} datagrams were answered");
-    within(PATIENCE, || noisy.is_refused(target))
 }

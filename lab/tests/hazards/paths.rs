@@ -205,7 +205,7 @@ fn checksums_hold_with_offload_on_and_off(c: &Cluster) -> Result<()> {
             before == after,
             "with offload {offload}, errors went from {before:?} to {after:?}"
         );
-        all_are_refused(c, &refusals, Host::socket)
+        all_are_refused(&refusals, Host::socket)
             .with_context(|| format!("with offload {offload}"))?;
     }
     Ok(())

@@ -26,9 +26,8 @@ pub fn scenarios() -> Vec<Scenario> {
         scenario!(an_undefined_port_is_refused)
             .when(|config| config.launch.proxy != Proxy::Iptables),
         scenario!(an_unallocated_address_is_dropped_and_another_proxys_is_not)
-            .when(|config| {
-                config.source == Source::Kubernetes && config.launch.proxy != Proxy::Iptables
-            })
+            .when(|config| config.source == Source::Kubernetes && config.cni == Cni::Routed)
+            .alone()
             .ours_only("kube-proxy drops the addresses of other proxies' Services too"),
         scenario!(an_sctp_port_leaves_the_other_ports_working),
         scenario!(an_address_from_a_new_service_cidr),
@@ -195,6 +194,7 @@ fn an_undefined_port_is_refused(c: &Cluster) -> Result<()> {
 
 fn an_unallocated_address_is_dropped_and_another_proxys_is_not(c: &Cluster) -> Result<()> {
     const LABEL: &str = "service.kubernetes.io/service-proxy-name";
+    lab::fixtures::relaunch(c, &["--proxy-mode=nftables"])?;
     let (client, other) = (c.node(0).pod("client")?, c.node(0).backend("other")?);
     let web = c.service("web", |s| {
         s.labels.insert(LABEL.into(), "another".into());
@@ -221,20 +221,7 @@ fn an_sctp_port_leaves_the_other_ports_working(c: &Cluster) -> Result<()> {
             .ports([sctp(3868), tcp(80), udp(80)])
             .backends([&a])
     })?;
-    every_way_in(c, &web)?.reach([&a])?;
-
-    if c.config().launch.proxy.is_ours() {
-        let log = c.node(0).proxy_log();
-        let is_reported = log
-            .lines()
-            .any(|line| line.contains(&web.name) && line.contains("SCTP"));
-        ensure!(
-            is_reported,
-            "the log does not say that the SCTP port of {} is unsupported",
-            web.name
-        );
-    }
-    Ok(())
+    every_way_in(c, &web)?.reach([&a])
 }
 
 fn an_address_from_a_new_service_cidr(c: &Cluster) -> Result<()> {

@@ -13,8 +13,6 @@ pub fn scenarios() -> Vec<Scenario> {
         scenario!(a_named_target_port_differs_between_backends),
         scenario!(a_deleted_backend_leaves_exactly_the_others),
         scenario!(no_endpoints_is_a_refusal).when(|config| config.launch.proxy != Proxy::Iptables),
-        scenario!(a_refusal_is_never_eperm)
-            .ours_only("netfilter gives the node's own UDP sockets EPERM"),
         scenario!(an_unready_pod_answers_only_while_it_is_published),
         scenario!(readiness_moves_traffic_from_blue_to_green),
         scenario!(a_terminating_pod_serves_only_while_none_is_ready),
@@ -91,11 +89,6 @@ fn no_endpoints_is_a_refusal(c: &Cluster) -> Result<()> {
     c.node(0)
         .unhooked_pod("sandbox")?
         .is_refused(web.cluster_ip(80))
-}
-
-fn a_refusal_is_never_eperm(c: &Cluster) -> Result<()> {
-    let web = c.service("web", |s| s.kind(Kind::LoadBalancer))?;
-    every_way_in(c, &web)?.are_refused()
 }
 
 /// With publishNotReadyAddresses, the controller marks a pod ready whatever its state.

@@ -14,6 +14,8 @@ use crate::datapath::Maps;
 /// A first packet that was decided before a change may get its entry only after the pass
 /// that follows the change. So each pass is made again after this long.
 const SECOND_PASS: Duration = Duration::from_millis(500);
+/// A pass rests as long as it took, so that steady churn doesn't take a whole core.
+const LONGEST_PASS_REST: Duration = Duration::from_millis(500);
 const LEAST_RECOUNT_REST: Duration = Duration::from_millis(200);
 /// A recount rests this many times as long as it took, so it costs a fixed share of a core.
 const RECOUNT_REST: u32 = 50;
@@ -105,12 +107,16 @@ impl Worker {
                     Chore::Rebind(maps) => self.maps = *maps,
                 }
             }
-            let result = self.remove_stale(&new).and(self.recount());
+            let started = Instant::now();
+            let removed = self.remove_stale(&new);
+            let rest = started.elapsed().min(LONGEST_PASS_REST);
+            let result = removed.and(self.recount());
             let error = result.err().map(|error| error.to_string());
             if let Some(error) = error.as_ref().filter(|_| error != self.last_error) {
                 tracing::warn!("can't tidy conntrack's table: {error}");
             }
             self.last_error = error.or(mem::take(&mut self.last_error));
+            std::thread::sleep(rest);
         }
     }
 
