@@ -32,6 +32,8 @@ pub struct Config {
     pub source: Source,
     /// The zone of each node, and so the number of nodes.
     pub zones: Vec<String>,
+    /// Its scenarios are reported as skipped, except in a full run.
+    pub is_extra: bool,
 }
 
 impl Config {
@@ -42,6 +44,15 @@ impl Config {
             launch: launch.into(),
             source: Source::Kubernetes,
             zones: ["zone-a", "zone-b", "zone-c"].map(String::from).into(),
+            is_extra: false,
+        }
+    }
+
+    /// See [`Self::is_extra`].
+    pub fn extra(self) -> Self {
+        Self {
+            is_extra: true,
+            ..self
         }
     }
 }

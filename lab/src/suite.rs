@@ -3,7 +3,6 @@
 //! The scenarios of one configuration share a cluster and run side by side, each with pods and
 //! Services of its own.
 
-use std::env;
 use std::process::ExitCode;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Condvar, Mutex, PoisonError, RwLock};
@@ -11,6 +10,7 @@ use std::sync::{Arc, Condvar, Mutex, PoisonError, RwLock};
 use anyhow::{Result, anyhow};
 use libtest_mimic::{Arguments, Completion, Failed, Trial};
 
+use crate::faults::is_full_run;
 use crate::{Cluster, Config, Source, lock, seal};
 
 /// Scenarios mostly wait, so this is well above the number of cores.
@@ -18,9 +18,6 @@ const SIDE_BY_SIDE: usize = 16;
 
 /// A second cluster uses the time that the first spends waiting. More would only starve both.
 const CLUSTERS_AT_ONCE: usize = 2;
-
-/// Scenarios whose names start with its value are reported as ignored.
-const SKIP_VARIABLE: &str = "EBPF_PROXY_LAB_SKIP";
 
 /// A story told on a cluster. [`scenario!`](crate::scenario) makes one from a function.
 #[derive(Clone)]
@@ -125,12 +122,11 @@ impl Stage {
             Source::Manifests => "manifests/",
         };
         let name = format!("{source}{}/{}/{}", cni.name(), proxy.name(), scenario.name);
-        let is_skipped = env::var(SKIP_VARIABLE)
-            .is_ok_and(|start| !start.is_empty() && name.starts_with(&start));
+        let is_skipped = self.config.is_extra && !is_full_run();
         let stage = self.clone();
         Trial::ignorable_test(name, move || {
             let outcome = match scenario.ours_only {
-                _ if is_skipped => Ok(Completion::ignored_with(SKIP_VARIABLE)),
+                _ if is_skipped => Ok(Completion::ignored_with("it needs --full")),
                 Some(reason) if !proxy.is_ours() => Ok(Completion::ignored_with(reason)),
                 _ => stage.play(&scenario).map(|()| Completion::Completed),
             };

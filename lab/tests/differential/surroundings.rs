@@ -23,8 +23,6 @@ const TCP_OR_UDP: &str = "meta l4proto { tcp, udp }";
 pub struct Surroundings {
     /// The names of the features drawn.
     pub features: Vec<&'static str>,
-    /// Whether some of the node's own packets to pods leave by its second uplink.
-    pub steers_own_packets: bool,
     chains: Vec<String>,
     /// Arguments of `ip`, each with the word `add`.
     additions: Vec<String>,
@@ -236,7 +234,6 @@ impl<'d> Builder<'_, 'd> {
 
     fn pods_by_second_uplink(&mut self) {
         self.add(|_| format!("rule add priority 300 lookup {PODS_TABLE}"));
-        self.made.steers_own_packets = true;
     }
 
     /// The mark is set before the NAT, and the route must be chosen after it.
@@ -246,7 +243,6 @@ impl<'d> Builder<'_, 'd> {
         self.chain("filter", "prerouting", -150, &set);
         self.chain("route", "output", -150, &set);
         self.add(|_| format!("rule add priority 200 fwmark {mark}/{mark} lookup {PODS_TABLE}"));
-        self.made.steers_own_packets = true;
     }
 
     /// As under the AWS VPC CNI, pods send by the second uplink, and a connection mark brings

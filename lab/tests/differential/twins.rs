@@ -205,7 +205,7 @@ impl Twins {
                 probes.extend((0..PROBES_PER_SERVICE).map(|_| (dice.probe(draft), &draft.spec)));
             }
             let when = format!("seed {seed}, round {round}");
-            self.probe(probes, surroundings, &when, report)?;
+            self.probe(probes, &when, report)?;
             if !report.differences.is_empty() {
                 break;
             }
@@ -231,7 +231,6 @@ impl Twins {
     fn probe(
         &self,
         probes: Vec<((usize, Target), &Spec)>,
-        surroundings: &[Surroundings],
         when: &str,
         report: &mut Report,
     ) -> Result<()> {
@@ -251,8 +250,6 @@ impl Twins {
                     target,
                     service,
                     node,
-                    second_uplink: (surroundings[ours.node].steers_own_packets)
-                        .then(|| uplink::addresses(ours.node)),
                 };
                 let samples = [ours, theirs].map(|client| Sample::new(&client.host, target));
                 let comparison = compare(samples, &circumstances)?;

@@ -20,7 +20,8 @@ fn main() -> ExitCode {
         Config::new(Cni::Routed, Proxy::Ours(SocketLb::All)),
         Config::new(Cni::Vxlan, Proxy::Ours(SocketLb::Off)),
         Config::new(Cni::Routed, kube_proxy.clone()),
-        Config::new(Cni::Vxlan, kube_proxy),
+        Config::new(Cni::Vxlan, kube_proxy).extra(),
+        Config::new(Cni::Bridge, Proxy::Conntrack).extra(),
         Config::new(Cni::BridgeNoNetfilter, Proxy::Ours(SocketLb::All)),
     ];
     let scenarios = [

@@ -14,11 +14,16 @@ pub fn scenarios() -> Vec<Scenario> {
         scenario!(the_backend_sees_the_outside_client),
         scenario!(health_checks_follow_the_backend),
         scenario!(each_node_spreads_over_its_own_backends),
-        scenario!(callers_inside_the_cluster_reach_every_backend),
+        scenario!(callers_inside_the_cluster_reach_every_backend).when(conntrack_sees_replies),
         scenario!(the_cluster_ip_ignores_it),
         scenario!(a_terminating_pod_fails_the_health_check_and_still_serves),
-        scenario!(pods_reach_a_terminating_pod_only_through_its_node),
+        scenario!(pods_reach_a_terminating_pod_only_through_its_node).when(conntrack_sees_replies),
     ]
+}
+
+/// Without br_netfilter, a reply between two pods of one bridge passes netfilter by.
+fn conntrack_sees_replies(config: &lab::Config) -> bool {
+    config.source == lab::Source::Kubernetes && config.cni != lab::Cni::BridgeNoNetfilter
 }
 
 fn local_balancer(spec: &mut Spec) -> &mut Spec {

@@ -163,7 +163,10 @@ fn least_connection_avoids_load(c: &Cluster) -> Result<()> {
         counted(12)?;
         node.kill_proxy();
         held.0.entry("b1".into()).or_default().truncate(2);
-        counted(8)?;
+        // Only the agent can count the end of a connection that conntrack has.
+        if node.launch().proxy != lab::Proxy::Conntrack {
+            counted(8)?;
+        }
         node.restart_proxy()?;
         node.wait_until_ready()?;
         c.settle()?;

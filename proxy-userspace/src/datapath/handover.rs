@@ -14,7 +14,7 @@ use proxy_common::node::Signal;
 use proxy_common::service::{Member, MemberKey, ServicePortId};
 use proxy_common::time::SECOND;
 
-use super::conntrack::{Conntrack, Markers, Translation};
+use super::conntrack::{Conntrack, Markers, Marking, Translation};
 use super::{FlowTable, Map, Maps, Signals};
 
 /// How long a handshake that is under way may take to be answered.
@@ -91,7 +91,7 @@ pub(super) struct Handover<'a> {
     pub conntrack: Conntrack,
     signals: Signals,
     members: &'a Map<MemberKey, Member>,
-    markers: Option<Markers>,
+    marking: Option<Marking>,
     renewed: Instant,
     moved: usize,
     failures: Vec<io::Error>,
@@ -109,7 +109,7 @@ impl<'a> Handover<'a> {
             conntrack,
             signals,
             members,
-            markers,
+            marking: markers.map(|markers| markers.begin()).transpose()?,
             renewed: Instant::now(),
             moved: 0,
             failures: Vec::new(),
@@ -165,12 +165,10 @@ impl<'a> Handover<'a> {
     }
 
     pub fn insert(&mut self, flow: &Translation, mark: u32, millis: u32) -> io::Result<()> {
-        if let Some(markers) = self
-            .markers
-            .as_ref()
-            .filter(|_| flow.original.protocol != TCP)
+        if let Some(marking) = &self.marking
+            && flow.original.protocol != TCP
         {
-            markers.mark(&flow.original)?;
+            marking.mark(&flow.original);
         }
         for _ in 1..INSERT_TRIES {
             match self

@@ -71,10 +71,15 @@ impl Options {
         let chosen = (modes.into_iter())
             .filter(|(name, _)| self.kube_proxy.iter().any(|mode| mode == name))
             .map(|(_, contender)| contender);
-        [Contender::NoProxy, Contender::Ours, Contender::PacketPath]
-            .into_iter()
-            .chain(chosen)
-            .collect()
+        [
+            Contender::NoProxy,
+            Contender::Ours,
+            Contender::TcPath,
+            Contender::ConntrackPath,
+        ]
+        .into_iter()
+        .chain(chosen)
+        .collect()
     }
 
     pub fn cni(&self) -> Cni {

@@ -33,8 +33,8 @@ struct Case<'a> {
 pub fn run(testbed: &Testbed, report: &mut Report) -> Result<()> {
     progress("Running the kernel programs on single packets");
     let station = testbed
-        .station(Contender::PacketPath)
-        .context("no node for the packet path")?;
+        .station(Contender::TcPath)
+        .context("no node for the tc path")?;
     let mut verified = Table::new(
         "verifier",
         "Instructions that the verifier went through",

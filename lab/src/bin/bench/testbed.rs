@@ -21,7 +21,8 @@ const LONGEST_START: Duration = Duration::from_secs(1800);
 pub enum Contender {
     NoProxy,
     Ours,
-    PacketPath,
+    TcPath,
+    ConntrackPath,
     Nftables,
     Iptables,
 }
@@ -31,7 +32,8 @@ impl Contender {
         match self {
             Self::NoProxy => "no proxy",
             Self::Ours => "ebpf-proxy",
-            Self::PacketPath => "ebpf-proxy, packet path alone",
+            Self::TcPath => "ebpf-proxy, socket path off",
+            Self::ConntrackPath => "ebpf-proxy, conntrack alone",
             Self::Nftables => "kube-proxy nftables",
             Self::Iptables => "kube-proxy iptables",
         }
@@ -41,7 +43,8 @@ impl Contender {
         match self {
             Self::NoProxy => Proxy::None,
             Self::Ours => Proxy::Ours(SocketLb::All),
-            Self::PacketPath => Proxy::Ours(SocketLb::Off),
+            Self::TcPath => Proxy::Ours(SocketLb::Off),
+            Self::ConntrackPath => Proxy::Conntrack,
             Self::Nftables => Proxy::Nftables,
             Self::Iptables => Proxy::Iptables,
         }

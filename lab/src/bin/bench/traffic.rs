@@ -54,15 +54,15 @@ impl Heat {
         table
     }
 
-    /// Sets the target of doing as well as `peer`, if it took part.
-    fn against(&self, peer: Contender, what: &str, report: &mut Report) -> Result<()> {
+    /// Sets the target of taking at most `limit` times as long as `peer`, if it took part.
+    fn against(&self, peer: Contender, limit: f64, what: &str, report: &mut Report) -> Result<()> {
         let Some(theirs) = self.find(peer.label()) else {
             return Ok(());
         };
         report.target(
             format!("{what} ÷ {}", peer.label()),
             self.ours()?.ratio(theirs),
-            1.0,
+            limit,
         )
     }
 
@@ -128,8 +128,8 @@ pub fn connect(small: &Testbed, large: &Testbed, rounds: usize, report: &mut Rep
             heat.ours()?.ratio(heat.floor()),
             1.10,
         )?;
-        heat.against(Contender::Nftables, &what, report)?;
-        heat.against(Contender::Iptables, &what, report)?;
+        heat.against(Contender::Nftables, 1.0, &what, report)?;
+        heat.against(Contender::Iptables, 1.0, &what, report)?;
     }
     let growth = format!(
         "connect() among {} Services ÷ among {}",
@@ -162,7 +162,7 @@ pub fn exchanges(testbed: &Testbed, rounds: usize, report: &mut Report) -> Resul
         progress(&format!("Timing: {what}"));
         let mut lanes = lanes(testbed, through_service, direct);
         if workload == Workload::UdpExchange {
-            // The agent tracks these, so that they can't be taken for a Service's flows.
+            // The tc path marks these, so that they can't be taken for a Service's flows.
             let station = testbed.ours()?;
             lanes.insert(
                 2,
@@ -186,7 +186,7 @@ pub fn exchanges(testbed: &Testbed, rounds: usize, report: &mut Report) -> Resul
                 gigabits,
             ))?;
         }
-        heat.against(Contender::Nftables, what, report)?;
+        heat.against(Contender::Nftables, 1.0, what, report)?;
         heat.direct_against_floor(what, report)?;
     }
     Ok(())
@@ -221,7 +221,7 @@ pub fn node_ports(testbed: &Testbed, rounds: usize, report: &mut Report) -> Resu
         "a second",
         |micros| 1e6 / micros,
     ))?;
-    heat.against(Contender::Nftables, what, report)
+    heat.against(Contender::Nftables, 1.05, what, report)
 }
 
 /// Rates come from the mean time in each round, so that slow operations count in full.

@@ -71,8 +71,9 @@ impl Stream {
         let (mut losses, mut waiting) = (Losses::default(), Vec::new());
         while opened < count || !waiting.is_empty() {
             let due = (start.elapsed().as_secs_f64() * rate) as usize;
-            for number in opened..due.min(count).min(opened + LARGEST_BURST) {
-                waiting.push(self.open(client, number)?);
+            let goal = due.min(count).min(opened + LARGEST_BURST);
+            while opened < goal {
+                waiting.push(self.open(client, opened)?);
                 opened += 1;
             }
             let mut watched: Vec<_> = waiting.iter().map(Flow::awaited).collect();

@@ -9,7 +9,7 @@ mod stale;
 mod worker;
 
 pub use self::frontends::Frontends;
-pub use self::markers::Markers;
+pub use self::markers::{Markers, Marking};
 pub use self::netlink::{Conntrack, Entry, Translation};
 pub use self::parameters::{parameter, usage};
 pub use self::worker::{Chore, Chores};

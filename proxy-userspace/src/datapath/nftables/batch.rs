@@ -7,7 +7,7 @@ use netlink_packet_core::{NLM_F_APPEND, NLM_F_CREATE};
 
 use super::expression::Expression;
 use crate::model::Family;
-use crate::network::netlink::{Ending, Message, Netlink, big_endian, nested, string};
+use crate::network::netlink::{Ending, Message, Netlink, big_endian, nested, plain, string};
 
 pub const SUBSYSTEM: u16 = (libc::NFNL_SUBSYS_NFTABLES as u16) << 8;
 
@@ -21,7 +21,9 @@ const CHAIN_TYPE: u16 = 7;
 const HOOK_NUMBER: u16 = 1;
 const HOOK_PRIORITY: u16 = 2;
 const RULE_CHAIN: u16 = 2;
+const RULE_HANDLE: u16 = 3;
 const RULE_EXPRESSIONS: u16 = 4;
+const RULE_POSITION: u16 = 6;
 
 /// Only the socket that made the table can change it, and it goes with that socket.
 pub const OWNER: u32 = 2;
@@ -72,7 +74,7 @@ impl<'a> Batch<'a> {
     }
 
     /// Adds a message of the given `NFT_MSG_` type.
-    pub fn push(mut self, kind: i32, flags: u16, attributes: &[Vec<u8>]) -> Self {
+    fn push(mut self, kind: i32, flags: u16, attributes: &[Vec<u8>]) -> Self {
         self.messages.push(Message {
             kind: SUBSYSTEM | kind as u16,
             flags,
@@ -116,14 +118,26 @@ impl<'a> Batch<'a> {
         }
         for chain in chains {
             for rule in &chain.rules {
-                let rule = [
-                    string(RULE_CHAIN, &chain.name),
-                    nested(RULE_EXPRESSIONS, rule),
-                ];
-                self = self.push(libc::NFT_MSG_NEWRULE, NLM_F_CREATE | NLM_F_APPEND, &rule);
+                self = self.add_rule(&chain.name, rule, None);
             }
         }
         self
+    }
+
+    /// Puts it at the end of the chain, or `before` the rule that has that handle.
+    pub fn add_rule(self, chain: &str, rule: &Rule, before: Option<u64>) -> Self {
+        let mut attributes = vec![string(RULE_CHAIN, chain), nested(RULE_EXPRESSIONS, rule)];
+        attributes.extend(before.map(|handle| plain(RULE_POSITION, &handle.to_be_bytes())));
+        let place = if before.is_some() { 0 } else { NLM_F_APPEND };
+        self.push(libc::NFT_MSG_NEWRULE, NLM_F_CREATE | place, &attributes)
+    }
+
+    pub fn remove_rule(self, chain: &str, handle: u64) -> Self {
+        let rule = [
+            string(RULE_CHAIN, chain),
+            plain(RULE_HANDLE, &handle.to_be_bytes()),
+        ];
+        self.push(libc::NFT_MSG_DELRULE, 0, &rule)
     }
 
     pub fn commit(self, netlink: &mut Netlink) -> io::Result<()> {

@@ -180,10 +180,17 @@ pub fn ask(program: BorrowedFd) -> Expression {
     let mut info = vec![0; INFO_LEN];
     info[..2].copy_from_slice(&MODE_DESCRIPTOR.to_ne_bytes());
     info[4..8].copy_from_slice(&program.as_raw_fd().to_ne_bytes());
-    expression(
-        "match",
-        &[string(1, "bpf"), big_endian(2, 1), plain(3, &info)],
-    )
+    xtables_match("bpf", 1, &info)
+}
+
+/// One of iptables' matches, with the kernel's struct for it.
+pub fn xtables_match(name: &str, revision: u32, info: &[u8]) -> Expression {
+    let attributes = [string(1, name), big_endian(2, revision), plain(3, info)];
+    expression("match", &attributes)
+}
+
+pub fn counter() -> Expression {
+    expression("counter", &[])
 }
 
 /// `code` is [`libc::NF_DROP`], [`libc::NF_ACCEPT`], or an `NFT_` verdict.

@@ -5,7 +5,7 @@ use std::num::NonZeroUsize;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::ptr::NonNull;
-use std::sync::atomic::AtomicU32;
+use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use aya_obj::generated::{bpf_cmd, bpf_map_info};
 use nix::sys::mman::{MapFlags, ProtFlags, mmap, munmap};
@@ -213,6 +213,12 @@ impl SharedWords {
     pub fn words(&self) -> &[AtomicU32] {
         // SAFETY: the mapping is page-aligned, and lasts until `drop`.
         unsafe { std::slice::from_raw_parts(self.start.as_ptr(), self.len / 4) }
+    }
+
+    /// For a map whose values are 64 bits wide, in place of [`Self::words`].
+    pub fn double_words(&self) -> &[AtomicU64] {
+        // SAFETY: as above.
+        unsafe { std::slice::from_raw_parts(self.start.cast().as_ptr(), self.len / 8) }
     }
 }
 
