@@ -22,9 +22,7 @@ pub fn scenarios() -> Vec<Scenario> {
         scenario!(the_commands_work_with_the_agent_stopped)
             .when(without_api_server)
             .alone(),
-        scenario!(a_missing_table_shows_in_each_command)
-            .when(without_api_server)
-            .alone(),
+        scenario!(a_missing_table_shows_in_each_command).alone(),
         scenario!(cleanup_removes_all_of_ours_and_nothing_else)
             .when(without_api_server)
             .alone(),

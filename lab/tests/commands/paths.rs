@@ -11,7 +11,7 @@ use lab::{
 use serde_json::{Value, json};
 
 use crate::explain::case;
-use crate::{DATAPATH, find, has_line, json, pod_on_tc, tc, text, without_api_server};
+use crate::{DATAPATH, find, has_line, json, pod_on_tc, tc, text};
 
 pub fn scenarios() -> Vec<Scenario> {
     vec![
@@ -21,9 +21,7 @@ pub fn scenarios() -> Vec<Scenario> {
         scenario!(a_cluster_ip_that_is_bound_on_the_node_needs_conntrack),
         scenario!(a_shared_device_is_left_to_conntrack)
             .when(|config| config.launch.proxy.is_ours()),
-        scenario!(flags_turn_paths_off)
-            .when(without_api_server)
-            .alone(),
+        scenario!(flags_turn_paths_off).alone(),
     ]
 }
 

@@ -3,7 +3,7 @@
 //! The socket and tc paths translate a ClusterIP before netfilter sees it, and the conntrack path
 //! does so before other NAT rules. Only an annotated Service waits for them all.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::net::SocketAddr;
 use std::path::Path;
 
@@ -49,18 +49,20 @@ fn report(rules: &[Placed], pin_dir: &Path, kind: &str) -> Result<Finding> {
             some_of(places)
         )));
     };
-    let mut bypassed = BTreeSet::new();
+    // One rule for each Service, since the remedy is the same for all of its rules.
+    let mut bypassed = BTreeMap::new();
     for port in catalog::ports(&maps, None)? {
-        let (address, frontend) = &port.frontends[0];
-        if frontend.kind() == FrontendKind::ClusterIp && frontend.conntrack_only == 0 {
-            let matching = rules.iter().filter(|(.., rule)| matches(rule, *address));
-            bypassed.extend(matching.map(|(chain, number, _)| {
-                format!(
-                    "{} at {address} by rule {number} of {}",
-                    port.label,
-                    chain.title()
-                )
-            }));
+        let ((address, frontend), label) = (&port.frontends[0], &port.label);
+        if frontend.kind() == FrontendKind::ClusterIp
+            && frontend.conntrack_only == 0
+            && let Some((chain, number, _)) =
+                rules.iter().find(|(.., rule)| matches(rule, *address))
+        {
+            bypassed
+                .entry((label.namespace.clone(), label.name.clone()))
+                .or_insert_with(|| {
+                    format!("{label} at {address} (rule {number} of {})", chain.title())
+                });
         }
     }
     Ok(if bypassed.is_empty() {
@@ -71,7 +73,7 @@ fn report(rules: &[Placed], pin_dir: &Path, kind: &str) -> Result<Finding> {
         Finding::warn(
             format!(
                 "the proxy bypasses a {kind} that matches {}",
-                some_of(bypassed)
+                some_of(bypassed.values())
             ),
             "annotate the Service with ebpf-proxy/datapath=conntrack",
         )
