@@ -168,7 +168,7 @@ impl Twins {
         };
         on_each_node(Surroundings::apply)?;
         self.start_proxies(&mut dice, story)?;
-        self.play_rounds(story, &mut dice, drafts, &surroundings, report)?;
+        self.play_rounds(story, &mut dice, drafts, report)?;
         on_each_node(Surroundings::remove).map(drop)
     }
 
@@ -177,7 +177,6 @@ impl Twins {
         Story { seed, fault, .. }: Story,
         dice: &mut Dice,
         mut drafts: Vec<Draft>,
-        surroundings: &[Surroundings],
         report: &mut Report,
     ) -> Result<()> {
         let (mut our_services, mut their_services) = (Vec::new(), Vec::new());

@@ -124,7 +124,8 @@ fn upgrade_by(plan: &Plan, start_new: impl FnOnce(&Node) -> Result<()>) -> Resul
 pub fn cleanup(plan: &Plan) -> Result<()> {
     let test = NodeUnderTest::start(plan, Source::Kubernetes, plan.release())?;
     let node = test.node();
-    test.unnoticed(Kept::Flows, || {
+    // kube-proxy takes the node's own UDP flows as it starts, and chooses their backends anew.
+    test.unnoticed(Kept::Connections, || {
         node.stop_proxy()?;
         node.start_proxy(Proxy::Nftables)?;
         // The release's programs hide kube-proxy's rules from a probe.
