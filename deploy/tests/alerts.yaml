@@ -83,7 +83,7 @@ tests:
         exp_alerts:
           - exp_labels: {instance: bad, severity: critical}
             exp_annotations:
-              summary: bad has no room for 3 Services. Raise --max-frontends or --max-backends.
+              summary: bad has no capacity for 3 Services. Raise --max-frontends or --max-backends.
       - eval_time: 20m
         alertname: EbpfProxyTableNearlyFull
         exp_alerts:

@@ -10,7 +10,7 @@ pub const SERVICE_CIDRS: [&str; 2] = ["10.96.0.0/16", "fd00:96::/112"];
 /// The nodes' default gateway, which forwards nothing. The API server listens here.
 pub const GATEWAY: Ips = underlay(1);
 
-/// As many nodes as `CLUSTER_CIDRS` has room for.
+/// As many nodes as `CLUSTER_CIDRS` can hold.
 pub(crate) const MAX_NODES: usize = 15;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]

@@ -29,7 +29,7 @@ pub(crate) fn own() -> Option<PathBuf> {
         })
 }
 
-/// The top of one lab's subtree. A lock on it marks it as in use for as long as its maker lives.
+/// The top of one lab's subtree. A lock on it shows that it is in use for as long as its maker lives.
 pub(crate) struct Subtree {
     pub(crate) path: PathBuf,
     _in_use: File,

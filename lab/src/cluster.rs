@@ -10,7 +10,7 @@ use serde_json::Value;
 use crate::addresses::{self, GATEWAY, MAX_NODES, Sequence};
 use crate::process::tail;
 use crate::store::Store;
-use crate::sync_marker::Witness;
+use crate::sync_marker::SyncMarker;
 use crate::{Cni, ControlPlane, Host, Ips, Launch, Node, Proxy, SocketLb, Targets};
 use crate::{cgroup, cni, in_parallel, seal};
 
@@ -73,7 +73,7 @@ pub(crate) struct Site {
     pub(crate) logs: PathBuf,
     pub(crate) pins: PathBuf,
     pub(crate) source_flag: String,
-    pub(crate) witness_targets: OnceLock<Targets>,
+    pub(crate) marker_targets: OnceLock<Targets>,
 }
 
 impl Site {
@@ -118,7 +118,7 @@ impl Site {
             logs,
             pins,
             source_flag,
-            witness_targets: OnceLock::new(),
+            marker_targets: OnceLock::new(),
         })
     }
 
@@ -145,7 +145,7 @@ impl Drop for Site {
 /// A dual-stack cluster. Several can run at once, and threads can share one.
 pub struct Cluster {
     // Fields drop in this order: the proxies stop before their API server does.
-    pub(crate) witness: Witness,
+    pub(crate) sync_marker: SyncMarker,
     nodes: Vec<Node>,
     pub(crate) store: Store,
     pub(crate) site: Arc<Site>,
@@ -183,7 +183,7 @@ impl Cluster {
             node.start_proxy(config.launch.clone())?;
         }
         Ok(Self {
-            witness: Witness::default(),
+            sync_marker: SyncMarker::default(),
             nodes,
             store,
             site,
@@ -262,9 +262,9 @@ impl Cluster {
     /// Waits until every running proxy has acted on all the Services and slices written so far.
     /// After it, the very first connection must go to the right place.
     ///
-    /// It watches a Service of its own, `witness`, which its first call creates.
+    /// It watches a Service of its own, `marker`, which its first call creates.
     pub fn settle(&self) -> Result<()> {
-        self.witness
+        self.sync_marker
             .settle(self)
             .context("the proxies did not catch up")
     }

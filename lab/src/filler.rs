@@ -1,4 +1,4 @@
-//! Thousands of Services that only take up room.
+//! Thousands of Services that get no traffic, and only fill the proxy's tables.
 
 use std::net::Ipv4Addr;
 use std::time::Duration;
@@ -21,7 +21,7 @@ const SERVICES_PER_FILE: usize = 2000;
 const WRITES_PER_TRANSACTION: usize = 128;
 
 impl Cluster {
-    /// Adds `count` IPv4 Services, each with one port and four endpoints that nobody dials.
+    /// Adds `count` IPv4 Services, each with one port and four endpoints that nobody connects to.
     pub fn add_filler(&self, count: usize) -> Result<()> {
         let specs: Vec<_> = (0..count).map(|_| self.filler_service()).collect();
         match self.config().source {

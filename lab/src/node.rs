@@ -116,7 +116,7 @@ impl Node {
         Self::add_behind(pod, name, &self.site.unhooked_cgroup)
     }
 
-    /// A container inside `pod`, as Docker in Docker makes one. Unlike a guest's, its sockets are
+    /// A container nested in `pod`, as Docker in Docker makes one. Unlike a guest's, its sockets are
     /// in the pod's cgroup.
     pub fn container_in(&self, pod: &Host, name: &str) -> Result<Host> {
         Self::add_behind(pod, name, &self.pods_cgroup)
@@ -180,7 +180,7 @@ impl Node {
 
     fn served(&self, pod: Host) -> Result<Host> {
         pod.wait_for_link(self.ips())?;
-        if let Some(targets) = self.site.witness_targets.get() {
+        if let Some(targets) = self.site.marker_targets.get() {
             sync_marker::wait_until_served(self, &pod, targets)
                 .context("the proxy does not serve a new pod")?;
         }

@@ -160,7 +160,7 @@ impl Host {
         self.enter(|| self.probe_here(target, timeout))
     }
 
-    /// [`Host::probe`] for a thread inside [`Host::enter`], which saves a thread for each probe.
+    /// [`Host::probe`] for a thread within [`Host::enter`], which saves a thread for each probe.
     pub fn probe_here(&self, target: Target, timeout: Duration) -> Result<Outcome> {
         Ok(
             match Connection::open(self.socket_here(target)?, target, timeout) {
@@ -181,7 +181,7 @@ impl Host {
         self.enter(|| self.socket_here(target))
     }
 
-    /// [`Host::socket`] for a thread inside [`Host::enter`].
+    /// [`Host::socket`] for a thread within [`Host::enter`].
     pub fn socket_here(&self, target: Target) -> Result<Socket> {
         let domain = Domain::for_address(target.address);
         match target.protocol {

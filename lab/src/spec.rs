@@ -233,7 +233,7 @@ impl Spec {
     }
 }
 
-/// Where clients dial. Each covers the Service's families, and TCP and UDP as far as the port
+/// Client targets. Each covers the Service's families, and TCP and UDP as far as the port
 /// number has them.
 impl Spec {
     pub fn cluster_ip(&self, port: u16) -> Targets {
@@ -256,8 +256,8 @@ impl Spec {
         self.targets(self.balancer_ips.iter().copied(), port, port)
     }
 
-    fn targets(&self, ips: impl IntoIterator<Item = IpAddr>, port: u16, dialled: u16) -> Targets {
-        Targets::new(ips, dialled).filter(|target| {
+    fn targets(&self, ips: impl IntoIterator<Item = IpAddr>, port: u16, exposed: u16) -> Targets {
+        Targets::new(ips, exposed).filter(|target| {
             let is_declared = |own: &Port| own.number == port && own.protocol == target.protocol;
             self.families.contains(&target.family()) && self.ports.iter().any(is_declared)
         })

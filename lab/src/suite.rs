@@ -70,7 +70,7 @@ impl Scenario {
 }
 
 /// The whole `main` of a test binary. Tests are named `CNI/PROXY/module::function`, with
-/// `manifests/` in front where there is no API server.
+/// the prefix `manifests/` where there is no API server.
 pub fn run(configs: &[Config], scenarios: &[Scenario]) -> ExitCode {
     let mut arguments = Arguments::from_args();
     if !arguments.list {

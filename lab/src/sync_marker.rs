@@ -1,9 +1,9 @@
 //! Tells when the proxies have caught up, the same way for every kind of proxy.
 //!
-//! A watch delivers changes in order. So a proxy that serves a fresh edit of the witness Service
+//! A watch delivers changes in order. So a proxy that serves a fresh edit of the marker Service
 //! and its slices has seen every earlier change. It may still be writing the ones that it took in
 //! the same batch, so a second edit has to be served too. Our agent removes stale UDP entries on
-//! another thread, in the order of the changes, so a flow to the witness's old port has to end too.
+//! another thread, in the order of the changes, so a flow to the marker's old port has to end too.
 
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Condvar, Mutex, PoisonError};
@@ -25,7 +25,7 @@ const MOST_VOID_ROUNDS: u64 = 5;
 
 /// Callers that wait at the same time share their edits.
 #[derive(Default)]
-pub(crate) struct Witness {
+pub(crate) struct SyncMarker {
     begun: AtomicU64,
     progress: Mutex<Progress>,
     round_ended: Condvar,
@@ -45,7 +45,7 @@ enum Round {
     Void,
 }
 
-/// Each node has a client and a backend of its own, so it is judged without the others.
+/// Each node has a client and a backend of its own, so it is checked without the others.
 struct Stage {
     spec: Spec,
     /// The port that the last round added.
@@ -54,7 +54,7 @@ struct Stage {
     pods: Vec<(Host, Backend)>,
 }
 
-impl Witness {
+impl SyncMarker {
     pub(crate) fn settle(&self, cluster: &Cluster) -> Result<()> {
         let wanted = self.begun.load(Ordering::SeqCst) + 2;
         loop {
@@ -115,7 +115,7 @@ impl Witness {
             })?;
         }
         let steady = || stage.spec.cluster_ip(STEADY_PORT);
-        cluster.site.witness_targets.get_or_init(steady);
+        cluster.site.marker_targets.get_or_init(steady);
 
         let mut outcome = Round::Served;
         for node in cluster.nodes().iter().filter(|node| needs_restart(node)) {
@@ -129,11 +129,11 @@ impl Witness {
 impl Stage {
     fn build(cluster: &Cluster) -> Result<Self> {
         let pods = in_parallel(cluster.nodes(), |node| {
-            let backend = node.pod("witness")?.serve("witness", BACKEND_PORT)?;
-            Ok((node.pod("witness-client")?, backend))
+            let backend = node.pod("marker")?.serve("marker", BACKEND_PORT)?;
+            Ok((node.pod("marker-client")?, backend))
         })?;
-        let mut spec = cluster.spec("witness");
-        spec.named("witness")
+        let mut spec = cluster.spec("marker");
+        spec.named("marker")
             .internal_policy(Policy::Local)
             .backends(pods.iter().map(|(_, backend)| backend));
         Ok(Self {

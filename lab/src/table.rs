@@ -1,15 +1,15 @@
 //! Tables that read well in a terminal, and are Markdown too.
 
-/// Lays out `rows` under `heading`, with each column as wide as its widest cell.
+/// Lays out `rows` under `heading`, with each column as wide as its widest field.
 pub fn markdown(heading: &[&str], rows: &[Vec<String>]) -> String {
     let width_of = |column: usize| {
-        let cells = rows.iter().map(|row| row[column].chars().count());
-        cells.fold(heading[column].chars().count().max(1), usize::max)
+        let fields = rows.iter().map(|row| row[column].chars().count());
+        fields.fold(heading[column].chars().count().max(1), usize::max)
     };
     let widths: Vec<_> = (0..heading.len()).map(width_of).collect();
-    let line = |cells: &[String]| {
-        let padded: Vec<_> = (cells.iter().zip(&widths))
-            .map(|(cell, width)| format!("{cell:width$}"))
+    let line = |fields: &[String]| {
+        let padded: Vec<_> = (fields.iter().zip(&widths))
+            .map(|(field, width)| format!("{field:width$}"))
             .collect();
         format!("| {} |\n", padded.join(" | "))
     };

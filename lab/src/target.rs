@@ -1,4 +1,4 @@
-//! What a client dials.
+//! The addresses and ports that a client connects to.
 
 use std::fmt;
 use std::net::{IpAddr, SocketAddr};
@@ -73,7 +73,7 @@ impl Targets {
         self.filter(|target| target.protocol == Protocol::Udp)
     }
 
-    /// The addresses of the TCP targets, dialled over SCTP.
+    /// The addresses of the TCP targets, with SCTP as the protocol.
     pub fn over_sctp(&self) -> Self {
         let protocol = Protocol::Sctp;
         let targets = self.tcp().into_iter();
@@ -90,7 +90,7 @@ impl Targets {
         self.filter(|target| target.family() == Family::V6)
     }
 
-    /// The IPv4 targets as `::ffff:a.b.c.d`, which is dialled from an IPv6 socket.
+    /// The IPv4 targets as `::ffff:a.b.c.d`, which an IPv6 socket connects to.
     pub fn v4_mapped(&self) -> Self {
         let mapped = self.into_iter().filter_map(|mut target| {
             let IpAddr::V4(ip) = target.address.ip() else {
@@ -104,7 +104,7 @@ impl Targets {
 
     /// A check over no targets would pass without having checked anything.
     pub(crate) fn not_empty(self) -> Result<Self> {
-        ensure!(!self.is_empty(), "there is no target to dial");
+        ensure!(!self.is_empty(), "there is no target to connect to");
         Ok(self)
     }
 }

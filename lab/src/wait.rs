@@ -8,7 +8,7 @@ use anyhow::Result;
 
 /// How long an answer that must come may take. Only a failure waits this long.
 pub const PATIENCE: Duration = Duration::from_secs(8);
-/// How long to listen before concluding that a packet was dropped. The lab has no wires: the
+/// How long to listen before concluding that a packet was dropped. All links are virtual: the
 /// kernel answers a SYN before the call that sent it returns.
 pub const SILENCE: Duration = Duration::from_millis(300);
 

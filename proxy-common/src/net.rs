@@ -37,14 +37,14 @@ impl Ip {
 
     /// From an IPv4 address as it lies in a packet.
     #[inline(always)]
-    pub fn from_v4(wire: u32) -> Self {
-        cast([0, 0, Self::V4_MARK, wire])
+    pub fn from_v4(address: u32) -> Self {
+        cast([0, 0, Self::V4_MARK, address])
     }
 
     /// From an IPv6 address as it lies in a packet.
     #[inline(always)]
-    pub fn from_words(wire: [u32; 4]) -> Self {
-        cast(wire)
+    pub fn from_words(words: [u32; 4]) -> Self {
+        cast(words)
     }
 
     #[inline(always)]

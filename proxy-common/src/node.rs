@@ -74,7 +74,7 @@ coded! {
         Epoch = 0 as "epoch",
         /// The [`Moment`] until which failover sets hold. The agent keeps renewing
         /// it, so an ejection ends by itself if the agent dies.
-        FailoverLease = 1 as "detour lease",
+        FailoverLease = 1 as "failover lease",
         /// The [`Moment`] until which the tc path leaves every new flow to conntrack.
         Draining = 4 as "draining",
         /// The [`Moment`] until which the tc path drops the packets of its TCP flows,

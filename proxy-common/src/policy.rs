@@ -42,7 +42,7 @@ pub fn route(frontend: &Frontend, client: Client, masquerade_all: bool) -> Route
     } else if !local_policy {
         (Set::Cluster, true)
     } else if client.source == Source::Pod {
-        // Clients inside the cluster get what the load balancer would give them.
+        // Clients in the cluster get what the load balancer would give them.
         (Set::Cluster, false)
     } else if client.is_host {
         (Set::Cluster, true)
@@ -62,7 +62,7 @@ coded! {
 }
 
 coded! {
-    /// Why a path leaves a frontend's connections to the next, whoever makes them.
+    /// Why a path leaves all of a frontend's connections to the next path, whatever the client.
     pub enum Obstacle {
         NotClusterIp = 0 as "only a ClusterIP takes this path",
         MasqueradeAll = 1 as "all traffic is masqueraded",
@@ -77,7 +77,7 @@ coded! {
 }
 
 /// Whether one of the kernel's conntrack helpers is meant for this port. A helper
-/// rewrites addresses inside the payload, and expects related connections.
+/// rewrites addresses in the payload, and expects related connections.
 #[inline(always)]
 const fn has_helper(key: &FrontendKey) -> bool {
     if key.protocol == TCP {

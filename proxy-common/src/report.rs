@@ -53,15 +53,16 @@ coded! {
     }
 }
 
-/// The length of `outcomes`, with room for later ones.
+/// The length of `outcomes`, with spare slots for outcomes that are added later.
 pub const OUTCOME_SLOTS: usize = 32;
 /// This slot counts the conntrack path's share of [`Outcome::Translated`].
 pub const CONNTRACK_SHARE_SLOT: u32 = 31;
-/// The tc path's share. A difference of two counts could fall, which a metric must not.
+/// The tc path's share. It has its own slot: the difference of two counters could
+/// decrease between reads, which a Prometheus counter must not.
 pub const TC_SHARE_SLOT: u32 = 30;
 
 impl Outcome {
-    /// Whether somebody's packet did not go on.
+    /// Whether the packet was refused or dropped.
     pub const fn is_drop(self) -> bool {
         !matches!(
             self,

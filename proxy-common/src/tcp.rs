@@ -1,7 +1,7 @@
 //! Following a TCP connection closely enough to know when it is over.
 //!
 //! Segments are never dropped for their sequence numbers. Those only decide
-//! whether a segment may change the state, so that a stray reset can't take
+//! whether a segment may change the state, so that an invalid reset can't take
 //! the translation from a live connection.
 
 pub const FIN: u8 = 0x01;
@@ -202,7 +202,7 @@ mod tests {
     }
 
     #[test]
-    fn stray_segments_leave_a_connection_established() {
+    fn out_of_window_segments_leave_a_connection_established() {
         for flags in [RST, RST | ACK, FIN | ACK, SYN, SYN | ACK] {
             let mut tracker = established();
             tracker.server_sends(&segment(flags, 1 << 31, 1 << 30));
@@ -222,7 +222,7 @@ mod tests {
     }
 
     #[test]
-    fn a_stray_segment_does_not_make_another_credible() {
+    fn an_out_of_window_segment_does_not_make_another_credible() {
         let mut tracker = established();
         tracker.server_sends(&segment(ACK, 1 << 31, 1 << 30));
         tracker.client_sends(&segment(RST, 1 << 30, 0));

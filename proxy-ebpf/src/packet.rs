@@ -201,7 +201,7 @@ fn read_v6(skb: Skb, ip: &mut IpLayer, start: u32) -> Option<u32> {
     (tuple.source.octets, tuple.destination.octets) = (header.src_addr, header.dst_addr);
     tuple.protocol = header.next_hdr;
     ip.transport = start + IPV6_LEN;
-    // A mapped address on the wire would pass for IPv4 from here on.
+    // An IPv4-mapped address in an IPv6 header would be mistaken for IPv4 from here on.
     if header.version() != 6 || tuple.source.is_v4() || tuple.destination.is_v4() {
         return None;
     }

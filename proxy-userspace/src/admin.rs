@@ -1,4 +1,5 @@
-//! Telling the commands what the maps can't: node names, and why an endpoint is left out.
+//! The admin socket. It gives the commands what the maps don't hold: node names, and why
+//! an endpoint is left out.
 //!
 //! A question and its answer are a line of JSON each, on an abstract Unix socket. That needs no
 //! writable folder and belongs to the network namespace. It has no permissions either, so each end
@@ -150,7 +151,7 @@ fn explain(model: &Model, key: &ServiceKey) -> Option<ServiceAnswer> {
     })
 }
 
-/// Serving doesn't depend on the socket, so one that can't be had is only tried again.
+/// Serving doesn't depend on the socket, so a failure to bind it is only retried.
 pub fn listen(pin_dir: PathBuf) -> mpsc::Receiver<Request> {
     let (sender, requests) = mpsc::channel(1);
     tokio::spawn(async move {

@@ -5,9 +5,9 @@ mod digest;
 mod dist;
 mod host;
 mod lab;
-mod tally;
 mod test;
 mod tools;
+mod totals;
 mod vm;
 mod workspace;
 
@@ -46,7 +46,7 @@ fn main() -> ExitCode {
     let Err(error) = run() else {
         return ExitCode::SUCCESS;
     };
-    if !error.is::<tally::TestsFailed>() {
+    if !error.is::<totals::TestsFailed>() {
         eprintln!("error: {error:#}");
     }
     ExitCode::FAILURE

@@ -5,7 +5,7 @@ use std::ffi::OsStr;
 
 use anyhow::Result;
 
-use crate::tally::Tally;
+use crate::totals::Totals;
 use crate::workspace::{TestBinary, Workspace};
 use crate::{announce, host, tools, vm};
 
@@ -44,8 +44,8 @@ pub fn run(workspace: &Workspace, args: &[String]) -> Result<()> {
 
     announce("Running the tests");
     let cargo_test = |args: &[&str]| {
-        let mut tally = Tally::default();
-        let status = tally.watch(
+        let mut totals = Totals::default();
+        let status = totals.watch(
             workspace
                 .cargo_release("test")
                 .arg("--no-fail-fast")
@@ -54,8 +54,8 @@ pub fn run(workspace: &Workspace, args: &[String]) -> Result<()> {
                 .envs(is_full.then_some((FULL_VARIABLE, "1")))
                 .env("EBPF_PROXY_BIN", workspace.agent()),
         )?;
-        tally.note_outcome(status.success());
-        anyhow::Ok(tally)
+        totals.note_outcome(status.success());
+        anyhow::Ok(totals)
     };
     let Some(fetched) = guest else {
         return cargo_test(&args)?.finish();
@@ -65,17 +65,17 @@ pub fn run(workspace: &Workspace, args: &[String]) -> Result<()> {
     if is_full {
         first_round.extend(["--skip", IN_GUEST]);
     }
-    let mut tally = cargo_test(&first_round)?;
+    let mut totals = cargo_test(&first_round)?;
     let (waited, booted) = tools::overlap(
         || cargo_test(&["--tests", "--", WAITING]),
         || Ok(on_oldest_kernel(workspace, &binaries, &path, fetched)),
     )?;
-    tally += waited;
-    tally += booted;
+    totals += waited;
+    totals += booted;
     if is_full {
-        tally += vm::run_slow_tests(workspace, &binaries);
+        totals += vm::run_slow_tests(workspace, &binaries);
     }
-    tally.finish()
+    totals.finish()
 }
 
 fn on_oldest_kernel(
@@ -83,21 +83,21 @@ fn on_oldest_kernel(
     binaries: &[TestBinary],
     path: &OsStr,
     fetched: Result<()>,
-) -> Tally {
-    let mut tally = Tally::default();
+) -> Totals {
+    let mut totals = Totals::default();
     match fetched {
         // Only Debian 12 offers the kernel. CI may not do without it.
         Err(reason) if env::var_os("CI").is_none() => {
             announce(&format!("Skipping the oldest kernel: {reason:#}"));
-            tally.skipped += 1;
+            totals.skipped += 1;
         }
         fetched => {
-            let check = |()| vm::check_oldest_kernel(workspace, binaries, path, &mut tally);
+            let check = |()| vm::check_oldest_kernel(workspace, binaries, path, &mut totals);
             if let Err(error) = fetched.and_then(check) {
                 eprintln!("error: {error:#}");
-                tally.note_outcome(false);
+                totals.note_outcome(false);
             }
         }
     }
-    tally
+    totals
 }

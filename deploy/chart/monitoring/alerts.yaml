@@ -43,7 +43,7 @@ groups:
         for: 2m
         labels: {severity: critical}
         annotations:
-          summary: "{{ $labels.instance }} has no room for {{ $value }} Services. Raise --max-frontends or --max-backends."
+          summary: "{{ $labels.instance }} has no capacity for {{ $value }} Services. Raise --max-frontends or --max-backends."
 
       - alert: EbpfProxyTableNearlyFull
         expr: ebpf_proxy_table_entries / ebpf_proxy_table_capacity > 0.9

@@ -80,7 +80,7 @@ pub fn tampering(setup: &Setup) -> Result<Vec<Finding>> {
         findings.extend(check_sides(results, |finding, (took, repaired)| {
             finding.deadline(
                 "serving",
-                took.map(|took| took.max(finding.tally.outage().unwrap_or(Duration::ZERO))),
+                took.map(|took| took.max(finding.attempts.outage().unwrap_or(Duration::ZERO))),
                 1,
             );
             finding.require(repaired);

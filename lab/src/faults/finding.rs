@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 
-use super::load::{Failure, Tally};
+use super::load::{Attempts, Failure};
 use super::testbed::label;
 use crate::Proxy;
 
@@ -12,9 +12,9 @@ use crate::Proxy;
 pub struct Finding {
     pub case: String,
     pub proxy: String,
-    /// kube-proxy's findings are for comparison, and are not judged.
+    /// kube-proxy's findings are for comparison, and never fail a run.
     pub is_ours: bool,
-    pub tally: Tally,
+    pub attempts: Attempts,
     pub deadlines: Vec<Deadline>,
     /// The promises that were broken, however slow the machine.
     pub broken: Vec<String>,
@@ -37,12 +37,12 @@ impl Deadline {
 }
 
 impl Finding {
-    pub(super) fn new(case: &str, proxy: Proxy, tally: Tally) -> Self {
+    pub(super) fn new(case: &str, proxy: Proxy, attempts: Attempts) -> Self {
         Self {
             case: case.into(),
             proxy: label(proxy).into(),
             is_ours: proxy.is_ours(),
-            tally,
+            attempts,
             deadlines: Vec::new(),
             broken: Vec::new(),
             notes: Vec::new(),
@@ -59,7 +59,8 @@ impl Finding {
     }
 
     pub(super) fn forbid(&mut self, is_forbidden: impl Fn(&Failure) -> bool) {
-        self.broken.extend(self.tally.problems_among(is_forbidden));
+        self.broken
+            .extend(self.attempts.problems_among(is_forbidden));
     }
 
     pub(super) fn deadline(

@@ -35,7 +35,7 @@ pub fn flush(setup: &Setup) -> Result<Vec<Finding>> {
         false => node.restart_proxy(),
     })?;
     testbed.cluster.settle()?;
-    let [inside, outside] = both_ways_in(&testbed, "proxy stopped", &outsider, &web, || {
+    let [from_pod, outside] = both_ways_in(&testbed, "proxy stopped", &outsider, &web, || {
         let restart = |_: &_, node: &Node| {
             node.kill_proxy();
             flush_rules(node)?;
@@ -46,7 +46,7 @@ pub fn flush(setup: &Setup) -> Result<Vec<Finding>> {
     })?;
     // The socket and tc paths need no rule. The conntrack path has none until the agent is back.
     let mut sides = testbed.sides.iter();
-    findings.extend(check_sides(inside, |finding, took| {
+    findings.extend(check_sides(from_pod, |finding, took| {
         if sides
             .next()
             .is_some_and(|side| side.proxy != Proxy::Conntrack)
@@ -83,19 +83,20 @@ fn both_ways_in(
         let targets = web.node_port(node, 80);
         (targets.iter()).try_for_each(|target| outsider.probe(*target, GLANCE)?.answer().map(drop))
     };
-    let mut inside = Vec::new();
+    let mut from_pod = Vec::new();
     let outside = testbed.under_load_from(&format!("{case}, NodePort"), &clients, || {
         let mut outside_times = Times::new();
-        inside = testbed.under_load(&format!("{case}, ClusterIP"), &web.cluster_ip(80), || {
-            fault()?;
-            thread::scope(|scope| {
-                let timing = scope.spawn(|| testbed.time(RECOVERY, node_port_answers));
-                let times = testbed.time(RECOVERY, |side, _| side.gets_answers(web, None));
-                outside_times = join(timing)?;
-                times
-            })
-        })?;
+        from_pod =
+            testbed.under_load(&format!("{case}, ClusterIP"), &web.cluster_ip(80), || {
+                fault()?;
+                thread::scope(|scope| {
+                    let timing = scope.spawn(|| testbed.time(RECOVERY, node_port_answers));
+                    let times = testbed.time(RECOVERY, |side, _| side.gets_answers(web, None));
+                    outside_times = join(timing)?;
+                    times
+                })
+            })?;
         Ok(outside_times)
     })?;
-    Ok([inside, outside])
+    Ok([from_pod, outside])
 }

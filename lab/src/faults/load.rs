@@ -46,8 +46,9 @@ pub(super) struct Failure {
     pub what: String,
 }
 
+/// What one client tried, and which of those attempts failed.
 #[derive(Debug)]
-pub struct Tally {
+pub struct Attempts {
     begun: Instant,
     pub(super) tried: BTreeMap<Traffic, usize>,
     pub(super) failures: Vec<Failure>,
@@ -55,7 +56,7 @@ pub struct Tally {
     pub moved: Vec<String>,
 }
 
-impl Default for Tally {
+impl Default for Attempts {
     fn default() -> Self {
         Self {
             begun: Instant::now(),
@@ -66,7 +67,7 @@ impl Default for Tally {
     }
 }
 
-impl Tally {
+impl Attempts {
     /// A sentence for each kind of traffic that failed, or was never tried.
     pub fn problems(&self) -> Vec<String> {
         self.problems_among(|_| true)
@@ -108,12 +109,12 @@ impl Tally {
 }
 
 /// Runs `story` while each client loads its targets, with `pace` between new connections. Returns
-/// what the story gave, and a tally for each client.
+/// what the story gave, and each client's attempts.
 pub fn under_load<T>(
     clients: &[(Host, Targets)],
     pace: Duration,
     story: impl FnOnce() -> Result<T>,
-) -> Result<(T, Vec<Tally>)> {
+) -> Result<(T, Vec<Attempts>)> {
     let loads = in_parallel(clients, |(client, targets)| {
         Load::prepare(client, targets, pace)
     })?;
@@ -126,8 +127,8 @@ pub fn under_load<T>(
         let told = story();
         thread::sleep(MARGIN);
         loads.iter().for_each(Load::stop);
-        let tallies: Result<_> = running.into_iter().map(join).collect();
-        Ok((told?, tallies?))
+        let per_client: Result<_> = running.into_iter().map(join).collect();
+        Ok((told?, per_client?))
     })
 }
 
@@ -136,7 +137,7 @@ struct Load<'a> {
     targets: &'a Targets,
     pace: Duration,
     open: Mutex<Vec<(Connection, Answer)>>,
-    tally: Mutex<Tally>,
+    attempts: Mutex<Attempts>,
     stopped: AtomicBool,
     started: Instant,
 }
@@ -159,7 +160,7 @@ impl<'a> Load<'a> {
             targets,
             pace,
             open: open.into(),
-            tally: Mutex::default(),
+            attempts: Mutex::default(),
             stopped: AtomicBool::new(false),
             started: Instant::now(),
         })
@@ -167,7 +168,7 @@ impl<'a> Load<'a> {
 
     /// Runs until [`Load::stop`], and then waits for what is under way. Each new connection has a
     /// thread, so one that hangs doesn't hold up the next.
-    fn run(&self) -> Result<Tally> {
+    fn run(&self) -> Result<Attempts> {
         self.client.enter(|| {
             thread::scope(|scope| {
                 for (connection, first) in lock(&self.open).drain(..) {
@@ -185,7 +186,7 @@ impl<'a> Load<'a> {
                     scope.spawn(move || self.try_new(Traffic::NewUdp, udp));
                 }
             });
-            Ok(std::mem::take(&mut *lock(&self.tally)))
+            Ok(std::mem::take(&mut *lock(&self.attempts)))
         })
     }
 
@@ -244,7 +245,7 @@ impl<'a> Load<'a> {
                 }
                 if answer != last {
                     let change = format!("{}: {last:?} became {answer:?}", connection.target());
-                    lock(&self.tally).moved.push(change);
+                    lock(&self.attempts).moved.push(change);
                     last = answer;
                 }
             }
@@ -269,11 +270,11 @@ impl<'a> Load<'a> {
     }
 
     fn count(&self, traffic: Traffic, tries: usize) {
-        *lock(&self.tally).tried.entry(traffic).or_default() += tries;
+        *lock(&self.attempts).tried.entry(traffic).or_default() += tries;
     }
 
     fn fail(&self, traffic: Traffic, begun: Instant, what: String) {
-        lock(&self.tally).failures.push(Failure {
+        lock(&self.attempts).failures.push(Failure {
             traffic,
             begun,
             what,

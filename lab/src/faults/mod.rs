@@ -20,7 +20,7 @@ use std::time::Duration;
 use anyhow::Result;
 
 pub use finding::{Deadline, Finding};
-pub use load::{Tally, Traffic, under_load};
+pub use load::{Attempts, Traffic, under_load};
 pub use soak::soak;
 
 use crate::Proxy;

@@ -81,7 +81,7 @@ fn silence(testbed: &Testbed, case: &str, web: &Spec, count: usize) -> Result<Ve
             failure.traffic != Traffic::OpenTcp && failure.begun > silenced + steered_by
         });
         let failures = finding
-            .tally
+            .attempts
             .failures
             .iter()
             .filter(|failure| failure.traffic != Traffic::OpenTcp);
@@ -169,7 +169,7 @@ pub fn false_alarms(setup: &Setup) -> Result<Vec<Finding>> {
     findings.extend(check_sides(
         lossy.into_iter().chain(cut_off).collect(),
         |finding, verdict| {
-            if finding.tally.failures.is_empty() {
+            if finding.attempts.failures.is_empty() {
                 finding
                     .broken
                     .push("no packet was lost, so nothing was tested".into());
@@ -180,7 +180,7 @@ pub fn false_alarms(setup: &Setup) -> Result<Vec<Finding>> {
     Ok(findings)
 }
 
-/// Each client dials a Service that never answers.
+/// Each client connects to a Service that never answers.
 fn knock(testbed: &Testbed, service: &Spec) -> Result<Vec<Result<()>>> {
     testbed.each(|side, node| {
         let start = Instant::now();

@@ -100,8 +100,8 @@ pub fn full_tables(setup: &Setup) -> Result<Vec<Finding>> {
     let mut findings = Vec::new();
     // Each Service here takes 4 frontends and at least 12 backends.
     for (case, flag) in [
-        ("no room for frontends", "--max-frontends=32"),
-        ("no room for backends", "--max-backends=96"),
+        ("frontend table full", "--max-frontends=32"),
+        ("backend table full", "--max-backends=96"),
     ] {
         let testbed = Testbed::ours_alone(setup)?;
         testbed.launch(&[flag], &[])?;
@@ -121,7 +121,7 @@ pub fn full_tables(setup: &Setup) -> Result<Vec<Finding>> {
     Ok(findings)
 }
 
-/// Fills the tables, adds one Service more, and then makes room for it.
+/// Fills the tables, adds one Service more, and then frees capacity for it.
 fn overflow(testbed: &Testbed) -> Result<Vec<Result<()>>> {
     let add = |name| {
         testbed

@@ -1,4 +1,4 @@
-//! A plain HTTP relay in front of the real API server, which can misbehave as API servers and
+//! A plain HTTP relay that forwards to the real API server, which can misbehave as API servers and
 //! their load balancers do.
 
 use std::io::{BufRead, BufReader, Read, Write};

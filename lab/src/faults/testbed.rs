@@ -176,13 +176,13 @@ impl Testbed {
         story: impl FnOnce() -> Result<Vec<T>>,
     ) -> Result<Vec<(Finding, T)>> {
         let told = under_load(clients, self.pace, story);
-        let (results, tallies) = self.explained(told.context(case.to_owned()))?;
+        let (results, per_client) = self.explained(told.context(case.to_owned()))?;
         ensure!(
             results.len() == self.sides.len(),
             "{case} has no result for some side"
         );
-        let findings = (self.sides.iter().zip(tallies))
-            .map(|(side, tally)| Finding::new(case, side.proxy, tally));
+        let findings = (self.sides.iter().zip(per_client))
+            .map(|(side, attempts)| Finding::new(case, side.proxy, attempts));
         Ok(findings.zip(results).collect())
     }
 
@@ -271,11 +271,11 @@ pub fn check_sides<T>(
     results: Vec<(Finding, T)>,
     mut verdict: impl FnMut(&mut Finding, T),
 ) -> Vec<Finding> {
-    let judged = results.into_iter().map(|(mut finding, result)| {
+    let checked = results.into_iter().map(|(mut finding, result)| {
         verdict(&mut finding, result);
         finding
     });
-    judged.collect()
+    checked.collect()
 }
 
 pub fn label(proxy: Proxy) -> &'static str {

@@ -57,7 +57,7 @@ fn the_commands_work_with_the_agent_stopped(c: &Cluster) -> Result<()> {
     has_line(&status, &["tc", "partial", &node.veth_of(&late)])?;
     has_line(&status, &["conntrack", " on "])?;
     has_line(&text(node, "services")?, &[&web.name, &backend, "active"])?;
-    has_line(&text(node, "flows")?, &["default/witness"])?;
+    has_line(&text(node, "flows")?, &["default/marker"])?;
     let explanation = text(node, &explain)?;
     has_line(&explanation, &[&backend, "remote", "yes"])?;
     has_line(&explanation, &["Note:", "no agent answers"])
@@ -157,9 +157,9 @@ fn an_ejected_node_shows_in_each_command(c: &Cluster) -> Result<()> {
     );
     let web = c.service("web", |s| s.backends([&near, &far]))?;
     let target = web.cluster_ip(80).tcp().v4()[0];
-    let dial = || client.probe(target, SILENCE).map(drop);
+    let connect = || client.probe(target, SILENCE).map(drop);
     // The agent trusts only a probe that has been answered before.
-    meanwhile(SILENCE / 10, dial, || {
+    meanwhile(SILENCE / 10, connect, || {
         thread::sleep(Duration::from_secs(2));
         dying.unplug()?;
         let shown = within(PATIENCE, || {
@@ -184,7 +184,7 @@ fn hooks_on_the_wrong_cgroup_are_never_ready(c: &Cluster) -> Result<()> {
     let web = c.service("web", |s| s.backends([&a]))?;
     node.kill_proxy();
 
-    // It looks like a root from inside, and holds none of the node's processes.
+    // It looks like a root to its own processes, and holds none of the node's processes.
     let wrong = node.cgroup_root().join("container");
     fs::create_dir(&wrong)?;
     let mut command = node.launch().command(node)?.context("no agent")?;

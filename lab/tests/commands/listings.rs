@@ -228,7 +228,7 @@ fn another_namespace_is_told_what_it_cannot_see(c: &Cluster) -> Result<()> {
     for (line, remark) in [
         ("status", "conntrack  unknown"),
         ("flows", "connections are left out"),
-        ("explain witness", "were not looked at"),
+        ("explain marker", "were not looked at"),
     ] {
         let output = elsewhere.enter(|| Ok(node.cli()?.args(line.split(' ')).output()?))?;
         ensure!(output.status.success(), "`{line}` gave {output:?}");
@@ -270,7 +270,7 @@ fn a_closed_pipe_is_no_error(c: &Cluster) -> Result<()> {
         "services",
         "services -o json",
         "flows",
-        "explain witness",
+        "explain marker",
         "completions zsh",
     ] {
         let (_, closed) = io::pipe()?;

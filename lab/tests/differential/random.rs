@@ -212,7 +212,7 @@ impl<'a> Dice<'a> {
         }
     }
 
-    /// The index of a client, and what it dials. Mostly that is a frontend. Otherwise it is
+    /// The index of a client, and its target. Mostly that is a frontend. Otherwise it is
     /// anything that the Service had, or could have after an edit.
     pub fn probe(&mut self, Draft { spec, spare_ips }: &Draft) -> (usize, Target) {
         let index = self.rng.usize(..self.side.clients.len());
@@ -222,11 +222,11 @@ impl<'a> Dice<'a> {
             true => self.cluster().node(index).at(uplink::addresses(index)),
             false => Host::clone(self.cluster().node(index)),
         });
-        let is_stray = self.one_in(8);
+        let is_arbitrary = self.one_in(8);
 
         let mut targets = Targets::default();
         for port in PORTS {
-            if is_stray {
+            if is_arbitrary {
                 let ips = [spec.cluster_ips.both(), spare_ips.both()].concat();
                 targets = targets + Targets::new([ips, spec.balancer_ips.clone()].concat(), port);
                 targets = targets + Targets::new(nodes[1].ips().both(), spec.node_ports[&port]);

@@ -79,7 +79,7 @@ impl<'a> Sample<'a> {
             while self.connections < wanted(self) {
                 let expects_answers = self.connections > 0 && self.open.is_empty();
                 for _ in 0..VOLLEY {
-                    self.dial()?;
+                    self.open_one()?;
                 }
                 self.listen(if expects_answers { STALL } else { PACE })?;
             }
@@ -87,7 +87,7 @@ impl<'a> Sample<'a> {
         })
     }
 
-    fn dial(&mut self) -> Result<()> {
+    fn open_one(&mut self) -> Result<()> {
         self.connections += 1;
         let socket = self.client.socket_here(self.target)?;
         socket.set_nonblocking(true)?;

@@ -274,8 +274,8 @@ impl<'d> Builder<'_, 'd> {
     /// A ClusterIP as NodeLocal DNSCache binds one, and a balancer's address as kube-vip does.
     fn bound_addresses(&mut self) {
         for draft in self.drafts.iter().skip(1).step_by(4) {
-            let (inside, outside) = (draft.spec.cluster_ips.both(), &draft.spec.balancer_ips);
-            self.add(|at| format!("address add {} dev lo", inside[at]));
+            let (cluster_ips, outside) = (draft.spec.cluster_ips.both(), &draft.spec.balancer_ips);
+            self.add(|at| format!("address add {} dev lo", cluster_ips[at]));
             self.add(|at| format!("address add {} dev lo", outside[at]));
         }
     }

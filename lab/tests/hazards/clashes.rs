@@ -1,9 +1,9 @@
-//! Flows that want the same tuple, and more flows than there is room for.
+//! Flows that want the same tuple, and more flows than the flow table can hold.
 
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use lab::fixtures::{Rules, along, connect_from, every_way, from_inside, from_outside};
+use lab::fixtures::{Rules, along, connect_from, every_way, from_cluster, from_outside};
 use lab::fixtures::{in_both_families, is_tcp, metric, ours_routed, outsider, relaunch, routed};
 use lab::suite::Scenario;
 use lab::{Backend, Cluster, Cni, Connection, Host, Kind, Outcome, Protocol, Target, Targets};
@@ -17,7 +17,7 @@ pub fn scenarios() -> Vec<Scenario> {
         scenario!(one_port_to_a_backend_and_then_its_services),
         scenario!(a_port_is_reused_for_the_backend_after_its_service),
         scenario!(a_mount_reconnects_from_its_old_port_to_a_moved_server),
-        scenario!(the_node_dials_from_a_port_that_is_masquerading).when(routed),
+        scenario!(the_node_connects_from_a_port_that_is_masquerading).when(routed),
         scenario!(three_allocators_share_a_few_ports)
             .when(ours_routed)
             .alone(),
@@ -73,7 +73,7 @@ fn one_port_for_all(c: &Cluster, order: fn(Targets, Targets) -> Targets) -> Resu
             let port = c.node(0).free_port();
             let mut flows = Vec::new();
             for target in order(
-                from_inside(c, &first) + from_inside(c, &second),
+                from_cluster(c, &first) + from_cluster(c, &second),
                 backend.direct(),
             ) {
                 flows.push(connect_from(client, port, target)?);
@@ -95,7 +95,7 @@ fn a_port_is_reused_for_the_backend_after_its_service(c: &Cluster) -> Result<()>
     let web = c.service("web", |s| s.kind(Kind::LoadBalancer).backends([&a]))?;
     for client in [&c.node(0).pod("client")?, c.node(0)] {
         let port = c.node(0).free_port();
-        for target in web.cluster_ip(80) + a.direct() + from_inside(c, &web) + a.direct() {
+        for target in web.cluster_ip(80) + a.direct() + from_cluster(c, &web) + a.direct() {
             let mut flow = connect_from(client, port, target)?;
             flow.reaches(&a)?;
             abort(flow)?;
@@ -104,7 +104,7 @@ fn a_port_is_reused_for_the_backend_after_its_service(c: &Cluster) -> Result<()>
     Ok(())
 }
 
-/// Does what the kernel's NFS client does: it keeps one reserved port, and dials the address that
+/// Does what the kernel's NFS client does: it keeps one reserved port, and connects to the address that
 /// its socket had. The kernel's own client needs a server, which the lab has not.
 fn a_mount_reconnects_from_its_old_port_to_a_moved_server(c: &Cluster) -> Result<()> {
     const RESERVED_PORT: u16 = 700;
@@ -142,7 +142,7 @@ fn direct_like(backend: &Backend, like: Target) -> Target {
         .filter(|target| (target.protocol, target.family()) == (like.protocol, like.family()))[0]
 }
 
-fn the_node_dials_from_a_port_that_is_masquerading(c: &Cluster) -> Result<()> {
+fn the_node_connects_from_a_port_that_is_masquerading(c: &Cluster) -> Result<()> {
     for backend in [
         c.node(1).backend("pod")?,
         c.node(1).host_network_backend("daemon")?,
@@ -228,7 +228,7 @@ fn fill(client: &Host, target: Target, flows: &mut Vec<Connection>, limit: usize
         );
         return Ok(());
     }
-    anyhow::bail!("there was room for {limit} flows to {target}")
+    anyhow::bail!("all {limit} flows to {target} fitted in the table")
 }
 
 const SMALL_TABLE: usize = 1024;

@@ -5,7 +5,7 @@ use std::os::fd::AsFd;
 
 use anyhow::{Context, Result, ensure};
 use lab::fixtures::sys::{self, Instruction};
-use lab::fixtures::{Rules, from_inside, from_outside, in_both_families};
+use lab::fixtures::{Rules, from_cluster, from_outside, in_both_families};
 use lab::fixtures::{kernel_is_at_least, ours_routed, outsider, relaunch};
 use lab::suite::Scenario;
 use lab::{Cluster, Config, Connection, Family, Host, Kind, Outcome, Policy, Targets};
@@ -58,7 +58,7 @@ fn sidecar_sees_the_service_address(c: &Cluster, port: u16) -> Result<()> {
     );
     let _mesh = Rules::add(&pod, "mesh", &redirect)?;
 
-    for target in from_inside(c, &web).tcp() {
+    for target in from_cluster(c, &web).tcp() {
         let ends = sidecar.connect(&pod, target)?;
         let original = match target.family() {
             Family::V4 => SockRef::from(&ends.server).original_dst_v4()?,
@@ -144,11 +144,11 @@ fn a_netfilter_policy_sees_pod_addresses(c: &Cluster) -> Result<()> {
         ];
 
         client
-            .reaches(from_inside(c, &open), [&allowed])?
+            .reaches(from_cluster(c, &open), [&allowed])?
             .seen_as(&client)?;
-        client.is_dropped(from_inside(c, &closed))?;
-        stranger.is_dropped(from_inside(c, &open))?;
-        stranger.reaches(from_inside(c, &closed), [&denied])?;
+        client.is_dropped(from_cluster(c, &closed))?;
+        stranger.is_dropped(from_cluster(c, &open))?;
+        stranger.reaches(from_cluster(c, &closed), [&denied])?;
     }
     Ok(())
 }
@@ -188,9 +188,9 @@ fn a_tc_policy_sees_the_client_pod(c: &Cluster) -> Result<()> {
     }
 
     client
-        .reaches(from_inside(c, &web), [&a])?
+        .reaches(from_cluster(c, &web), [&a])?
         .seen_as(&client)?;
-    stranger.is_dropped(from_inside(c, &web))
+    stranger.is_dropped(from_cluster(c, &web))
 }
 
 /// By default it drops, in and through the node. It admits the cluster's own traffic, and one
@@ -224,8 +224,8 @@ fn a_host_firewall_still_blocks_and_admits(c: &Cluster) -> Result<()> {
 
     friend.reaches(from_outside(c, &web), [&a, &b])?;
     foe.is_dropped(from_outside(c, &web))?;
-    pod.reaches(from_inside(c, &web), [&a, &b])?;
-    c.node(0).reaches(from_inside(c, &web), [&a, &b]).map(drop)
+    pod.reaches(from_cluster(c, &web), [&a, &b])?;
+    c.node(0).reaches(from_cluster(c, &web), [&a, &b]).map(drop)
 }
 
 /// The CNI marks a packet where it arrives or starts, and relies on that mark where it leaves.
@@ -234,11 +234,11 @@ fn marks_survive_translation(c: &Cluster) -> Result<()> {
     let (node, a) = (c.node(0), c.node(0).backend("a")?);
     let web = c.service("web", |s| s.kind(Kind::LoadBalancer).backends([&a]))?;
     let (table, device) = ("netdev marks", node.veth_of(&a));
-    let dialled = in_both_families([web.cluster_ips, a.ips()], |ip, [service, a]| {
+    let original = in_both_families([web.cluster_ips, a.ips()], |ip, [service, a]| {
         format!("{ip} daddr {{ {service}, {a} }} meta mark set mark | {MARK}")
     });
     let chains = ["prerouting", "output"].map(|hook| {
-        format!("chain {hook} {{ type filter hook {hook} priority mangle\n{dialled} }}\n")
+        format!("chain {hook} {{ type filter hook {hook} priority mangle\n{original} }}\n")
     });
     let _marking = Rules::add(node, "marks", &chains.concat())?;
     node.nft(&format!(
@@ -330,10 +330,10 @@ fn other_bpf_programs_keep_running(c: &Cluster) -> Result<()> {
         "chain unmarked {{ type filter hook forward priority filter; iifname {veth} meta mark & 3 != 3 drop; }}"
     );
     let _proof = Rules::add(node, "markers", &chain)?;
-    still_run(a.direct() + from_inside(c, &web)).context("once it was installed")?;
+    still_run(a.direct() + from_cluster(c, &web)).context("once it was installed")?;
 
     relaunch(c, &[])?;
-    still_run(a.direct() + from_inside(c, &web)).context("after a restart")?;
+    still_run(a.direct() + from_cluster(c, &web)).context("after a restart")?;
 
     clean_up()?;
     still_run(a.direct()).context("after a cleanup")

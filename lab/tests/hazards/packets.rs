@@ -161,12 +161,12 @@ fn an_unused_port_of_a_cluster_ip_is_never_forwarded(c: &Cluster) -> Result<()> 
     let router = c.outsider("router")?;
     router.route(web.cluster_ips.both(), c.node(0))?;
     let matches = in_both_families([web.cluster_ips], |ip, [used]| {
-        format!("{ip} daddr {used} pkttype host counter name strays")
+        format!("{ip} daddr {used} pkttype host counter name leaked")
     });
     let chain = format!(
-        "counter strays {{}}\nchain watch {{ type filter hook prerouting priority raw\n{matches} }}"
+        "counter leaked {{}}\nchain watch {{ type filter hook prerouting priority raw\n{matches} }}"
     );
-    let gateway = Rules::add(c.fabric(), "strays", &chain)?;
+    let gateway = Rules::add(c.fabric(), "leaked", &chain)?;
 
     for client in [router, c.node(0).pod("client")?] {
         client.is_refused(Targets::new(web.cluster_ips.both(), 81))?;

@@ -109,7 +109,7 @@ fn uploads_find_the_mtu(c: &Cluster, server: &Server, files: &Service) -> Result
     let cargo = Cargo::of(10_000_000);
     let mut ways = every_way(c, files)?;
     // Whatever the proxy, Linux takes seconds to act on a new MTU towards one of its own addresses,
-    // unless that is on loopback. So the node dials its NodePort there.
+    // unless that is on loopback. So the node connects to its NodePort there.
     let [fresh, _] = new_subnet();
     set_on_loopback(c, "add", fresh)?;
     for (client, target) in &mut ways {
@@ -135,11 +135,11 @@ fn a_narrow_hop_before_the_client(c: &Cluster) -> Result<()> {
         let outside = from_outside(c, &files)
             .into_iter()
             .map(|target| (client.clone(), target));
-        let inside = files
+        let from_pod = files
             .cluster_ip(80)
             .into_iter()
             .map(|target| (pod.clone(), target));
-        let ways: Vec<_> = outside.chain(inside).collect();
+        let ways: Vec<_> = outside.chain(from_pod).collect();
         along(ways.iter().filter(is_tcp), |client, target| {
             forget_path_mtus(&[&server.host, c.node(0)])?;
             server.connect(client, target)?.download(&cargo)

@@ -5,7 +5,7 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-use lab::fixtures::{Rules, every_way, from_inside, from_outside, in_both_families, is_tcp};
+use lab::fixtures::{Rules, every_way, from_cluster, from_outside, in_both_families, is_tcp};
 use lab::fixtures::{outsider, relaunch, run_lines};
 use lab::suite::Scenario;
 use lab::{Backend, Cluster, Connection, Kind, Outcome, PATIENCE, SILENCE, in_parallel, scenario};
@@ -98,7 +98,7 @@ fn a_udp_entry_goes_with_its_backend_and_no_other_does(c: &Cluster) -> Result<()
     let (pod, client) = (node.pod("client")?, outsider(c, &dns)?);
 
     let mut stale = open(&client, from_outside(c, &dns).udp(), &old)?;
-    stale.extend(open(node, from_inside(c, &dns).udp(), &old)?);
+    stale.extend(open(node, from_cluster(c, &dns).udp(), &old)?);
     stale.extend(open(&pod, from_outside(c, &dns).udp(), &old)?);
     let unrelated = from_outside(c, &dns).tcp() + from_outside(c, &other) + old.direct();
     let mut kept = open(&pod, unrelated, &old)?;
@@ -126,7 +126,7 @@ fn a_udp_entry_in_a_zone_goes_with_its_backend(c: &Cluster) -> Result<()> {
     let chain = format!("chain zones {{ type filter hook prerouting priority raw\n{rules} }}");
     let _zone = Rules::add(node, "zones", &chain)?;
 
-    let mut flows = open(&pod, from_inside(c, &dns).udp(), &old)?;
+    let mut flows = open(&pod, from_cluster(c, &dns).udp(), &old)?;
     dns.change(|s| s.backends([&new]))?;
     still_reach(&mut flows, &new)
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::slice;
 
 use anyhow::{Context, Result, ensure};
-use lab::fixtures::{Change, Rules, along, assign, every_way, from_inside, from_outside};
+use lab::fixtures::{Change, Rules, along, assign, every_way, from_cluster, from_outside};
 use lab::fixtures::{in_both_families, new_subnet, ours, outsider, relaunch, second_network};
 use lab::suite::Scenario;
 use lab::{Backend, Cluster, Connection, Host, Kind, PATIENCE, Policy, scenario};
@@ -96,7 +96,7 @@ fn an_output_mark_routes_the_nodes_own_connections(c: &Cluster) -> Result<()> {
     let (node, (far, _route)) = (c.node(0), backend_in_table(c, "vpn0", 101)?);
     let mut web = c.service("web", |s| s.kind(Kind::LoadBalancer).backends([&far]))?;
     let _rule = route_by_mark(c, MARK, 101)?;
-    node.is_dropped(from_inside(c, &web))?;
+    node.is_dropped(from_cluster(c, &web))?;
 
     let mark_all = |matches: &str| {
         let rules = matches.replace('\n', &format!(" meta mark set mark | {MARK}\n"));
@@ -105,7 +105,7 @@ fn an_output_mark_routes_the_nodes_own_connections(c: &Cluster) -> Result<()> {
     };
     let by_port = format!("th dport {{ 80, {} }}", web.node_ports[&80]);
     let by_backend = in_both_families([far.ips()], |ip, [far]| format!("{ip} daddr {far}"));
-    let frontends = from_inside(c, &web).tcp().into_iter().map(|target| {
+    let frontends = from_cluster(c, &web).tcp().into_iter().map(|target| {
         let ip = if target.address.is_ipv6() {
             "ip6"
         } else {
@@ -116,13 +116,13 @@ fn an_output_mark_routes_the_nodes_own_connections(c: &Cluster) -> Result<()> {
     let by_frontend: String = frontends.collect();
 
     let marking = mark_all(&(by_frontend.clone() + &by_backend))?;
-    node.reaches(from_inside(c, &web), [&far])?;
+    node.reaches(from_cluster(c, &web), [&far])?;
     drop(marking);
 
     // A rule that knows only the ClusterIP needs the annotation.
     web.change(|s| s.annotation(DATAPATH, "conntrack"))?;
     let _marking = mark_all(&by_frontend)?;
-    node.reaches(from_inside(c, &web), [&far]).map(drop)
+    node.reaches(from_cluster(c, &web), [&far]).map(drop)
 }
 
 fn a_sockets_mark_routes_the_nodes_own_connections(c: &Cluster) -> Result<()> {
@@ -130,9 +130,9 @@ fn a_sockets_mark_routes_the_nodes_own_connections(c: &Cluster) -> Result<()> {
     let (node, (far, _route)) = (c.node(0), backend_in_table(c, "vpn1", 102)?);
     let web = c.service("web", |s| s.kind(Kind::LoadBalancer).backends([&far]))?;
     let _rule = route_by_mark(c, MARK, 102)?;
-    node.is_dropped(from_inside(c, &web))?;
+    node.is_dropped(from_cluster(c, &web))?;
 
-    for target in from_inside(c, &web) {
+    for target in from_cluster(c, &web) {
         let socket = node.socket(target)?;
         socket.set_mark(MARK)?;
         let flow = Connection::open(socket, target, PATIENCE);
@@ -155,7 +155,7 @@ fn a_pods_second_uplink_carries_its_service_traffic(c: &Cluster) -> Result<()> {
         .reaches(web.cluster_ip(80), [&far])?
         .seen_as(&routed)?;
     routed.reaches(from_outside(c, &web), [&far])?;
-    other.is_dropped(from_inside(c, &web))
+    other.is_dropped(from_cluster(c, &web))
 }
 
 /// A shaper's class is chosen before translation, and read after it.
@@ -249,8 +249,8 @@ fn masqueraded_ports_stay_in_the_range_that_is_given(c: &Cluster) -> Result<()> 
     relaunch(c, &[&format!("--snat-port-range={first}-{last}")])?;
     for client in [&client, &pod, c.node(0)] {
         let ports = ports_seen(client, from_outside(c, &web))?;
-        let are_inside = ports.iter().all(|port| RANGE.contains(port));
-        ensure!(are_inside, "{client} was seen at the ports {ports:?}");
+        let are_in_range = ports.iter().all(|port| RANGE.contains(port));
+        ensure!(are_in_range, "{client} was seen at the ports {ports:?}");
     }
     let ways = web.cluster_ip(80).into_iter().map(|t| (pod.clone(), t));
     along(&ways.collect::<Vec<_>>(), |pod, target| {

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 
 use anyhow::{Context, Result};
 use lab::addresses::SERVICE_CIDRS;
-use lab::fixtures::{Change, Rules, assign, from_inside, in_both_families, new_subnet};
+use lab::fixtures::{Change, Rules, assign, from_cluster, in_both_families, new_subnet};
 use lab::suite::Scenario;
 use lab::{Backend, Cluster, Host, Ips, Kind, PATIENCE, in_parallel, scenario};
 
@@ -131,7 +131,9 @@ fn a_container_in_a_pod_reaches_the_outer_cluster(c: &Cluster) -> Result<()> {
     container
         .reaches(web.cluster_ip(80), &backends)?
         .seen_as(&pod)?;
-    container.reaches(from_inside(c, &web), &backends).map(drop)
+    container
+        .reaches(from_cluster(c, &web), &backends)
+        .map(drop)
 }
 
 /// As kind makes one. The inner cluster's pod has no rule of its own: its node has.
@@ -174,7 +176,7 @@ fn a_pod_made_while_the_proxy_is_down_is_served(c: &Cluster) -> Result<()> {
     let mut flows = Vec::new();
     for pod in [node.pod("client")?, node.unhooked_pod("sandbox")?] {
         pod.reaches(web.cluster_ip(80), [&far])?.seen_as(&pod)?;
-        flows.extend(open(&pod, from_inside(c, &web), &far)?);
+        flows.extend(open(&pod, from_cluster(c, &web), &far)?);
     }
     node.restart_proxy()?;
     c.settle()?;

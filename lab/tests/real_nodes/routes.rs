@@ -5,7 +5,7 @@ use std::slice;
 
 use anyhow::{Context, Result};
 use lab::addresses::{GATEWAY, SERVICE_CIDRS};
-use lab::fixtures::{Change, assign, every_way, from_inside, new_subnet, second_network};
+use lab::fixtures::{Change, assign, every_way, from_cluster, new_subnet, second_network};
 use lab::suite::Scenario;
 use lab::{Cluster, Connection, Host, Ips, Kind, PATIENCE, Policy, Spec, Targets, scenario};
 
@@ -19,8 +19,8 @@ pub fn scenarios() -> Vec<Scenario> {
         scenario!(a_balancer_that_is_bound_on_the_uplink),
         scenario!(a_node_port_on_a_local_route),
         scenario!(sockets_bound_to_a_device_or_an_address),
-        scenario!(a_machine_inside_the_service_range_is_reachable).when(iptables_mode),
-        scenario!(nftables_mode_hides_a_machine_inside_the_service_range)
+        scenario!(a_machine_in_the_service_range_is_reachable).when(iptables_mode),
+        scenario!(nftables_mode_hides_a_machine_in_the_service_range)
             .when(has_nftables_mode)
             .alone(),
         scenario!(the_service_range_is_routed_to_the_uplink).alone(),
@@ -118,7 +118,7 @@ fn sockets_bound_to_a_device_or_an_address(c: &Cluster) -> Result<()> {
 
     // The backend has no route to this address, so only a masqueraded connection is answered.
     let (near, _far_end) = second_network(c, "storage")?;
-    for target in from_inside(c, &web).tcp() {
+    for target in from_cluster(c, &web).tcp() {
         let socket = near.socket(target)?;
         socket.bind(&SocketAddr::new(near.ips().of(target.family()), 0).into())?;
         let flow = Connection::open(socket, target, PATIENCE);
@@ -128,8 +128,8 @@ fn sockets_bound_to_a_device_or_an_address(c: &Cluster) -> Result<()> {
     Ok(())
 }
 
-/// A server outside the cluster, at an address that no Service has, and the clients that dial it.
-fn machine_inside_the_service_range(c: &Cluster) -> Result<(lab::Backend, [Host; 2])> {
+/// A server outside the cluster, at an address that no Service has, and the clients that use it.
+fn machine_in_the_service_range(c: &Cluster) -> Result<(lab::Backend, [Host; 2])> {
     let (machine, ips) = (c.outsider("machine")?, c.spec("unallocated").cluster_ips);
     let [v4, v6] = ips.cidrs();
     machine.ip(&format!(
@@ -142,8 +142,8 @@ fn machine_inside_the_service_range(c: &Cluster) -> Result<(lab::Backend, [Host;
     Ok((server, [pod, Host::clone(c.node(0))]))
 }
 
-fn a_machine_inside_the_service_range_is_reachable(c: &Cluster) -> Result<()> {
-    let (machine, clients) = machine_inside_the_service_range(c)?;
+fn a_machine_in_the_service_range_is_reachable(c: &Cluster) -> Result<()> {
+    let (machine, clients) = machine_in_the_service_range(c)?;
     clients.iter().try_for_each(|client| {
         client
             .reaches(machine.direct(), [&machine])?
@@ -151,9 +151,9 @@ fn a_machine_inside_the_service_range_is_reachable(c: &Cluster) -> Result<()> {
     })
 }
 
-fn nftables_mode_hides_a_machine_inside_the_service_range(c: &Cluster) -> Result<()> {
+fn nftables_mode_hides_a_machine_in_the_service_range(c: &Cluster) -> Result<()> {
     enter_nftables_mode(c)?;
-    let (machine, [pod, node]) = machine_inside_the_service_range(c)?;
+    let (machine, [pod, node]) = machine_in_the_service_range(c)?;
     pod.is_dropped(machine.direct())?;
     node.cannot_reach(machine.direct())
 }

@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use anyhow::{Context, Result, ensure};
-use lab::fixtures::{every_way, from_inside, kernel_is_at_least, relaunch};
+use lab::fixtures::{every_way, from_cluster, kernel_is_at_least, relaunch};
 use lab::suite::Scenario;
 use lab::{Backend, Cluster, Config, Connection, Endpoint, Host, Kind, Proxy, Service, SocketLb};
 use lab::{Targets, scenario, tcp, udp};
@@ -133,13 +133,13 @@ fn flows_keep_their_backend_when_a_flag_changes(c: &Cluster) -> Result<()> {
     expect_in_conntrack(c.node(0), &web.older[3].1, true)
 }
 
-/// Every client of a Service that leads to `backend` gets it, though a client that dials the
+/// Every client of a Service that leads to `backend` gets it, though a client that connects to the
 /// backend's own address gets another Service's.
 fn is_translated_once(c: &Cluster, backend: Backend, decoy: &Backend) -> Result<()> {
     let web = c.service("web", |s| s.kind(Kind::LoadBalancer).backends([&backend]))?;
     let (pod, sandbox) = (c.node(0).pod("client")?, c.node(0).unhooked_pod("sandbox")?);
     pod.reaches(backend.direct(), [decoy])?;
-    sandbox.reaches(from_inside(c, &web), [&backend])?;
+    sandbox.reaches(from_cluster(c, &web), [&backend])?;
     all_reach(&every_way(c, &web)?, &[backend])
 }
 
@@ -160,7 +160,7 @@ fn a_backend_that_is_also_a_node_port_is_not_translated_again(c: &Cluster) -> Re
     let web = c.service("web", |s| s.kind(Kind::LoadBalancer).backends([&daemon]))?;
     for pod in [c.node(0).pod("client")?, c.node(0).unhooked_pod("sandbox")?] {
         pod.reaches(daemon.direct(), [&decoy])?;
-        pod.reaches(from_inside(c, &web), [&daemon])?;
+        pod.reaches(from_cluster(c, &web), [&daemon])?;
     }
     c.node(0).reaches(web.cluster_ip(80), [&daemon]).map(drop)
 }
@@ -206,7 +206,7 @@ fn affinity_is_one_entry_on_every_path(c: &Cluster) -> Result<()> {
         Ok(())
     };
 
-    is_unchanged(from_inside(c, &web)).context("at the NodePort and the balancer")?;
+    is_unchanged(from_cluster(c, &web)).context("at the NodePort and the balancer")?;
     relaunch(c, &["--socket-lb=off"])?;
     is_unchanged(web.cluster_ip(80)).context("on the tc path")?;
     web.change(|s| s.annotation(DATAPATH, "conntrack"))?;

@@ -96,7 +96,7 @@ pub fn selector(flow: &Connection) -> Result<String> {
     ))
 }
 
-/// Whether the node's conntrack has an entry from the flow's client to the address that it dialled.
+/// Whether the node's conntrack has an entry from the flow's client to its original destination.
 /// A flow on the socket path or the tc path reaches conntrack with its backend's address.
 pub fn is_in_conntrack(node: &Host, flow: &Connection) -> Result<bool> {
     let listing = run_lines(node, &format!("conntrack -L {}", selector(flow)?))?;

@@ -182,7 +182,7 @@ fn ipv4_through_an_ipv6_socket(c: &Cluster) -> Result<()> {
         *targets = targets.v4_mapped();
     }
     clients.reach([&a, &b])?;
-    peers_are_what_was_dialled(&clients.connect()?)
+    peers_are_the_original_destinations(&clients.connect()?)
 }
 
 fn getpeername_gives_the_service_address(c: &Cluster) -> Result<()> {
@@ -190,18 +190,18 @@ fn getpeername_gives_the_service_address(c: &Cluster) -> Result<()> {
     let mut web = c.service("web", |s| s.kind(Kind::LoadBalancer).backends([&a]))?;
     let mut flows = every_way_in(c, &web)?.connect()?;
     flows.reach(&a)?;
-    peers_are_what_was_dialled(&flows)?;
+    peers_are_the_original_destinations(&flows)?;
 
     web.change(|s| s.backends([]))?;
-    peers_are_what_was_dialled(&flows)
+    peers_are_the_original_destinations(&flows)
 }
 
-pub fn peers_are_what_was_dialled(flows: &Flows) -> Result<()> {
+pub fn peers_are_the_original_destinations(flows: &Flows) -> Result<()> {
     for (host, flow) in &flows.0 {
-        let (peer, dialled) = (flow.socket().peer_addr()?.as_socket(), flow.target());
+        let (peer, original) = (flow.socket().peer_addr()?.as_socket(), flow.target());
         ensure!(
-            peer == Some(dialled.address),
-            "{host} dialled {dialled}, but its peer is {peer:?}"
+            peer == Some(original.address),
+            "{host} connected to {original}, but its peer is {peer:?}"
         );
     }
     Ok(())

@@ -14,7 +14,7 @@ pub fn scenarios() -> Vec<Scenario> {
         scenario!(the_backend_sees_the_outside_client),
         scenario!(health_checks_follow_the_backend),
         scenario!(each_node_spreads_over_its_own_backends),
-        scenario!(callers_inside_the_cluster_reach_every_backend).when(conntrack_sees_replies),
+        scenario!(callers_in_the_cluster_reach_every_backend).when(conntrack_sees_replies),
         scenario!(the_cluster_ip_ignores_it),
         scenario!(a_terminating_pod_fails_the_health_check_and_still_serves),
         scenario!(pods_reach_a_terminating_pod_only_through_its_node).when(conntrack_sees_replies),
@@ -138,7 +138,7 @@ fn each_node_spreads_over_its_own_backends(c: &Cluster) -> Result<()> {
     outsider.reaches(web.balancer(80), [&b]).map(drop)
 }
 
-fn callers_inside_the_cluster_reach_every_backend(c: &Cluster) -> Result<()> {
+fn callers_in_the_cluster_reach_every_backend(c: &Cluster) -> Result<()> {
     let (a, b) = (c.node(0).backend("a")?, c.node(1).backend("b")?);
     let web = c.service("web", |s| {
         local_balancer(s)

@@ -8,7 +8,7 @@ use lab::suite::Scenario;
 use lab::{Answer, Cluster, Cni, Kind, Source, Target, scenario};
 
 use crate::affinity::{THREE_HOURS, choices};
-use crate::clients::peers_are_what_was_dialled;
+use crate::clients::peers_are_the_original_destinations;
 use crate::udp::unconnected;
 use crate::ways::{every_way_in, lasting_udp_ways, one_backend_per_node};
 
@@ -44,7 +44,7 @@ fn services_work_while_the_proxy_is_down_and_catch_up_after(c: &Cluster) -> Resu
     clients.reach([&new])?;
     over_udp.reach(&new)?;
     over_tcp.reach(&old)?;
-    peers_are_what_was_dialled(&over_tcp)
+    peers_are_the_original_destinations(&over_tcp)
 }
 
 fn an_unconnected_udp_socket_keeps_its_backend(c: &Cluster) -> Result<()> {

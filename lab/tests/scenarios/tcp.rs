@@ -57,13 +57,18 @@ fn a_segment_outside_the_window_resets_nothing(c: &Cluster) -> Result<()> {
         let server = SocketAddr::new(a.ips().of(flow.target().family()), a.port());
         // Wherever the window is, at least one of these is far from it.
         for sequence in [0x4000_0000, 0xc000_0000] {
-            send_stray_ack(&a, server, client, sequence)?;
+            send_out_of_window_ack(&a, server, client, sequence)?;
         }
     }
     flows.reach(&a)
 }
 
-fn send_stray_ack(host: &Host, from: SocketAddr, to: SocketAddr, sequence: u32) -> Result<()> {
+fn send_out_of_window_ack(
+    host: &Host,
+    from: SocketAddr,
+    to: SocketAddr,
+    sequence: u32,
+) -> Result<()> {
     const HEADER_WORDS_AND_ACK_FLAG: u16 = 0x5010;
     const CHECKSUM: std::ops::Range<usize> = 16..18;
     let mut segment = [

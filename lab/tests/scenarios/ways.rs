@@ -6,11 +6,11 @@ use anyhow::{Context, Result, ensure};
 use lab::{Backend, Cluster, Cni, Connection, Host, Kind, Outcome, Spec, Targets};
 use lab::{SILENCE, in_parallel};
 
-/// Clients, each with what it dials.
+/// Clients, each with its targets.
 pub struct Ways(pub Vec<(Host, Targets)>);
 
 /// Port 80 at each address that the Service has now: from a pod on the first node, from that node
-/// itself, and from outside through it. The pod and the node dial another node's NodePort too.
+/// itself, and from outside through it. The pod and the node use another node's NodePort too.
 pub fn every_way_in(c: &Cluster, service: &Spec) -> Result<Ways> {
     let mut external = service.node_port(c.node(0), 80) + service.external_ip(80);
     if service.kind == Kind::LoadBalancer {
@@ -105,7 +105,7 @@ impl Ways {
                 flows.push((host.clone(), host.connect(target)?));
             }
         }
-        ensure!(!flows.is_empty(), "there is no target to dial");
+        ensure!(!flows.is_empty(), "there is no target to connect to");
         Ok(Flows(flows))
     }
 }

@@ -37,7 +37,7 @@ fn survives(fault: &Fault) -> Result<()> {
         pace: Duration::from_millis(20),
         scale_percent: if faults::is_full_run() { 100 } else { 5 },
     })?;
-    ensure!(!findings.is_empty(), "nothing was judged");
+    ensure!(!findings.is_empty(), "nothing was checked");
     let broken: Vec<_> = (findings.iter())
         .flat_map(|finding| {
             finding

@@ -25,7 +25,7 @@ pub enum Kept {
 
 pub struct NodeUnderTest {
     pod: Host,
-    /// Its TCP takes the packet path, whatever the flags.
+    /// Its TCP never takes the socket path, whatever the flags.
     unhooked: Host,
     outsider: Host,
     /// The first is on this node.
@@ -92,15 +92,15 @@ impl NodeUnderTest {
         result.map_err(|error| anyhow!("{error:#}\n{}", self.cluster.log_tails()))
     }
 
-    /// Each kind of client with what it dials. The node's own flows and the outsider's are
+    /// Each kind of client with its targets. The node's own flows and the outsider's are
     /// masqueraded, as are the backend's when it reaches itself.
     fn ways_in(&self, service: &Spec) -> Vec<(Host, Targets)> {
-        let (inside, outside) = (service.cluster_ip(80), service.node_port(self.node(), 80));
+        let (cluster_ip, outside) = (service.cluster_ip(80), service.node_port(self.node(), 80));
         vec![
-            (self.pod.clone(), inside.clone()),
-            (self.unhooked.clone(), inside.clone() + outside.clone()),
-            (Host::clone(&self.backends[0]), inside.clone()),
-            (Host::clone(self.node()), inside + outside.clone()),
+            (self.pod.clone(), cluster_ip.clone()),
+            (self.unhooked.clone(), cluster_ip.clone() + outside.clone()),
+            (Host::clone(&self.backends[0]), cluster_ip.clone()),
+            (Host::clone(self.node()), cluster_ip + outside.clone()),
             (self.outsider.clone(), outside),
         ]
     }
@@ -121,13 +121,13 @@ impl NodeUnderTest {
         let mut clients = self.ways_in(&self.web);
         clients.push((self.outsider.clone(), self.local.node_port(self.node(), 80)));
 
-        let ((), tallies) = self.explained(under_load(&clients, PACE, story))?;
+        let ((), per_client) = self.explained(under_load(&clients, PACE, story))?;
         let mut problems = Vec::new();
-        for ((client, _), tally) in clients.iter().zip(tallies) {
-            let moved = tally.moved.first().filter(|_| kept == Kept::Flows);
+        for ((client, _), attempts) in clients.iter().zip(per_client) {
+            let moved = attempts.moved.first().filter(|_| kept == Kept::Flows);
             let moved =
-                moved.map(|first| format!("{} UDP flows moved: {first}", tally.moved.len()));
-            let found = tally.problems().into_iter().chain(moved);
+                moved.map(|first| format!("{} UDP flows moved: {first}", attempts.moved.len()));
+            let found = attempts.problems().into_iter().chain(moved);
             problems.extend(found.map(|problem| format!("{client}: {problem}")));
         }
         let broken = quiet.iter().find_map(|flow| flow.check().err());

@@ -50,7 +50,7 @@ pub fn killed_upgrade(plan: &Plan) -> Result<()> {
             thread::sleep(BETWEEN_LIVES);
         }
         let on_layout_1 = seen.iter().filter(|progress| progress.layout == 1);
-        ensure!(on_layout_1.count() > 1, "no kill fell inside the upgrade");
+        ensure!(on_layout_1.count() > 1, "no kill came during the upgrade");
         node.restart_proxy()?;
         node.wait_until_ready()
     })

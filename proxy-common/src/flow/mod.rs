@@ -87,13 +87,13 @@ impl Timeouts {
         udp: 30,
         udp_stream: 120,
     };
-    /// The longest that a [`Moment`] can measure, with room to spare.
+    /// The longest that a [`Moment`] can measure, less a safety margin.
     pub const LONGEST: u32 = 20 * 86_400;
 
     /// How long a UDP flow's [`Marker`] lasts, in milliseconds. No marker lasts longer.
     #[inline(always)]
     pub fn marker_lifetime(&self) -> u32 {
-        // The node's own setting applies to conntrack unless ours is set, and old kernels' is this.
+        // Unless we set it, conntrack uses the node's own timeout. This is old kernels' default.
         const KERNEL_UDP_STREAM: u32 = 180;
         let seconds = self.udp.max(self.udp_stream).max(KERNEL_UDP_STREAM);
         seconds.wrapping_mul(SECOND)

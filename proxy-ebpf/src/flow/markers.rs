@@ -21,7 +21,7 @@ subprogram!(
             TCP_LIFETIME
         };
         let slot = CONNTRACK_FLOWS.slot(key.index)?;
-        // Each try that is lost means that another CPU has changed the slot.
+        // A compare-and-swap fails only if another CPU has changed the slot, so try again.
         for _ in 0..3 {
             let old = slot.load();
             let new = cast::<_, Marker>(old).with(key, now, lifetime, longest)?;
@@ -32,7 +32,7 @@ subprogram!(
 );
 
 subprogram!(
-    /// Whether conntrack may have this flow. Asking keeps its marker alive.
+    /// Whether conntrack may have this flow. A match also renews the marker.
     pub fn is_conntracks(request: &Tuple, sequence: u32, now: Moment) -> bool {
         let key = MarkerKey::of(request, sequence);
         let is_marked =

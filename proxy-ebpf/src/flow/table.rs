@@ -60,7 +60,7 @@ pub fn visit<R>(
     )
 }
 
-/// Adds `flow`. Expired flows are cleared out only when they are in its way.
+/// Adds `flow`. An expired flow is removed only when its place or its tuple is needed.
 #[inline(always)]
 pub fn insert(flow: &Flow) -> Insertion {
     match try_insert(flow) {

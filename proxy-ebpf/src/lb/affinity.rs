@@ -28,7 +28,7 @@ fn key_of(choice: &Choice) -> AffinityKey {
 /// Gives a client the backend that it had, if that is still in its set, or else a new one.
 #[inline(always)]
 pub fn choose(choice: &mut Choice, now: Moment) -> bool {
-    // Zero is kept to mean that there was no entry.
+    // Zero is reserved to mean that there was no entry.
     let lifetime = choice.frontend.affinity_seconds.wrapping_mul(SECOND);
     let expires = Moment {
         millis: now.plus(lifetime).millis | 1,
@@ -43,7 +43,7 @@ pub fn choose(choice: &mut Choice, now: Moment) -> bool {
     if stale != Moment::default() {
         agree_on_successor(choice, stale);
     }
-    // Adding fails if another connection has just made the entry, which then stands.
+    // Adding fails if another connection has just made the entry, which is then used.
     if !remember_backend(choice, expires, stale != Moment::default())
         && !recall_backend(choice, now, expires, &mut stale)
     {

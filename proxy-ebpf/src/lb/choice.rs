@@ -1,4 +1,4 @@
-//! A new connection on its way to a backend.
+//! The inputs and the result of choosing a backend for a new connection.
 
 use proxy_common::report::Decision;
 use proxy_common::service::{Frontend, Set};

@@ -33,7 +33,7 @@ pub enum Stage {
 const CHOICE_TRIES: u32 = 3;
 
 /// Decides on a packet, and keeps the answer for the rules that follow. Returns whether
-/// the packet is any concern of ours.
+/// those rules must act on the packet.
 #[inline(always)]
 pub fn decide(skb: Skb, stage: Stage) -> bool {
     let (mut packet, mut choice) = (Packet::default(), Choice::default());

@@ -52,7 +52,7 @@ fn slot_of(socket: u64) -> Option<Shared<PeerSlot>> {
     PEER_SLOTS.slot(socket as u32 % service::PEER_SLOTS as u32)
 }
 
-/// Where the address that the socket asked for is kept. `create` makes the place.
+/// Where the address that the socket asked for is kept. `create` allocates the entry.
 #[inline(always)]
 fn original_peer(call: SocketCall, create: bool) -> Option<Shared<FrontendKey>> {
     let socket = call.cookie();
@@ -124,8 +124,8 @@ fn is_plain_pod(call: SocketCall, is_v4: bool, settings: &Settings) -> bool {
 }
 
 /// A mesh sidecar must see the Service address, and a pod that reaches itself
-/// must be masqueraded. A listener on the port concerned gives either away; a
-/// false alarm only costs the socket path.
+/// must be masqueraded. Both cases show as a listener on the port concerned.
+/// A false match is harmless: a later path takes the connection.
 #[inline(always)]
 fn pod_needs_packets(
     call: SocketCall,

@@ -54,7 +54,7 @@ subprogram!(
             destination_port: tuple.destination_port,
             protocol: if is_first { tuple.protocol.into() } else { 0 },
         };
-        // Of two fragments on two CPUs, the one that adds the entry settles it for both.
+        // Of two fragments on two CPUs, the one that adds the entry decides for both.
         if DATAGRAMS.add(key, own) {
             return;
         }

@@ -7,7 +7,7 @@ use crate::sys::skb::Skb;
 
 const ICMP_LEN: u32 = 8;
 
-/// Fills a default `quoted` with the header inside the error `outer`, and its ports.
+/// Fills a default `quoted` with the header and ports that the ICMP error `outer` quotes.
 #[inline(always)]
 pub fn read_quote(skb: Skb, outer: &IpLayer, quoted: &mut IpLayer) -> Option<u32> {
     let start = outer.transport + ICMP_LEN;

@@ -163,7 +163,7 @@ subprogram!(
     }
 );
 
-/// An unanswered flow binds only the SYN that began it, and only while that can succeed.
+/// An unanswered flow is kept only for the SYN that began it, and only while that can succeed.
 #[inline(always)]
 fn is_abandoned(flow: &Flow, syn: &Packet) -> bool {
     let is_another_syn = flow.tcp.after_syn != syn.segment.seq.wrapping_add(1);

@@ -11,7 +11,7 @@ use crate::maps::prefilter_has;
 use crate::packet::{self, IPV6_LEN, Packet, Shape};
 use crate::sys::{self, skb::Skb};
 
-/// Fills a default `packet`, unless it is no concern of the tc path.
+/// Fills a default `packet`, unless the tc path can ignore it.
 #[inline(always)]
 pub fn read(skb: Skb, direction: Direction, packet: &mut Packet) -> Option<()> {
     // A VLAN's frame is for that VLAN's device.
@@ -30,7 +30,7 @@ pub fn read(skb: Skb, direction: Direction, packet: &mut Packet) -> Option<()> {
     (packet.shape != Shape::Other && matches!(packet.tuple().protocol, TCP | UDP)).then_some(())
 }
 
-/// Whether the packet needs no closer look. One that is unusual in any way gets one.
+/// Whether the packet can pass without being parsed in full. Any unusual packet is parsed.
 #[inline(always)]
 pub fn passes(skb: Skb, direction: Direction) -> bool {
     let passes = match skb.ether_type() {

@@ -99,7 +99,8 @@ subprogram!(
         let start = icmp::read_quote(skb, &outer, &mut quoted)?;
         let covered = rewrite_quote(skb, &quoted, start, outer.end, target)?;
 
-        // A router's address stays, unless the end behind it is being disguised.
+        // The error may come from a router. Its source changes only if the quoted
+        // destination is translated, as in conntrack.
         let source = if target.source == quoted.tuple.destination {
             outer.tuple.source.bits()
         } else {

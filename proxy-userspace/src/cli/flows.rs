@@ -8,7 +8,7 @@ use serde::Serialize;
 
 use super::catalog::{self, address};
 use super::connections::{self, SOCKET_PATH_CAVEAT};
-use super::output::{Report, cell};
+use super::output::{Report, or_dash};
 use super::selector::{Label, Selector};
 use crate::datapath::Maps;
 
@@ -76,9 +76,9 @@ impl Report for Flows {
                 path,
                 ..
             } = row;
-            let (service, seen_as) = (cell(&row.service), cell(&row.seen_as));
+            let (service, seen_as) = (or_dash(&row.service), or_dash(&row.seen_as));
             let [age, idle] = [row.age_seconds, row.idle_seconds]
-                .map(|time| cell(&time.map(|seconds| format!("{seconds}s"))));
+                .map(|time| or_dash(&time.map(|seconds| format!("{seconds}s"))));
             writeln!(
                 out,
                 "{service}\t{protocol}\t{client}\t{frontend}\t{backend}\t{seen_as}\t{state}\t{age}\t{idle}\t{path}"

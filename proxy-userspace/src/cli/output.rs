@@ -22,7 +22,7 @@ pub enum Format {
 
 /// A command's result. Text from outside has been through [`Printable`](crate::model::Printable).
 pub trait Report: Serialize {
-    /// Tabs separate the cells of a row, and neighbouring rows are aligned.
+    /// Tabs separate the columns of a row, and neighbouring rows are aligned.
     fn write_text(&self, out: &mut dyn Write) -> io::Result<()>;
 }
 
@@ -57,8 +57,8 @@ pub fn remark(text: &str) {
     let _ = writeln!(io::stderr(), "{text}");
 }
 
-/// A cell that may be empty.
-pub fn cell(value: &Option<impl ToString>) -> String {
+/// The value as text, or a dash if there is none.
+pub fn or_dash(value: &Option<impl ToString>) -> String {
     value.as_ref().map_or("-".into(), ToString::to_string)
 }
 

@@ -18,7 +18,7 @@ use proxy_common::service::{FrontendKind, ServicePortId};
 use serde::Serialize;
 
 use super::catalog::{self, address};
-use super::output::{self, Format, Output, cell};
+use super::output::{self, Format, Output, or_dash};
 use super::selector::{Label, Selector};
 use crate::datapath::{self, Map, Maps};
 
@@ -175,8 +175,11 @@ impl Line {
             path,
             ..
         } = self;
-        let (client, backend, service) =
-            (cell(&self.client), cell(&self.backend), cell(&self.service));
+        let (client, backend, service) = (
+            or_dash(&self.client),
+            or_dash(&self.backend),
+            or_dash(&self.service),
+        );
         let masquerade = if self.masquerade {
             " (masqueraded)"
         } else {

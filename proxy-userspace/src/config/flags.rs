@@ -52,7 +52,7 @@ pub struct Flags {
     #[arg(long, value_name = "FIRST-LAST", value_parser = values::port_range)]
     pub snat_port_range: Option<std::ops::RangeInclusive<u16>>,
 
-    /// Serve only the externalIPs inside these CIDRs [default: all]
+    /// Serve only the externalIPs within these CIDRs [default: all]
     #[arg(long, value_name = "CIDRS", value_delimiter = ',', value_parser = values::cidr)]
     pub external_ip_allowlist: Option<Vec<IpNet>>,
 

@@ -1,6 +1,6 @@
 //! Moving the tc path's flows to conntrack, without breaking them.
 //!
-//! Only the flow table knows where they lead. So before it is replaced or removed, each
+//! Only the flow table knows their backends. So before it is replaced or removed, each
 //! flow is written to conntrack's table as the NAT that kube-proxy would have set up.
 
 use std::time::{Duration, Instant};
@@ -25,7 +25,7 @@ const INSERT_TRIES: usize = 3;
 /// Leaves the node to another proxy. Afterwards the programs translate nothing, so they
 /// can be detached in any order.
 pub fn leave_node(maps: &Maps) -> Result<()> {
-    // The first two would have packets refused once the third is empty.
+    // In this order: with `services` empty, the other two would have packets refused.
     clear(&maps.cluster_ips)?;
     clear(&maps.ranges)?;
     clear(&maps.services)?;

@@ -200,7 +200,7 @@ impl Maps {
         for (name, map) in self.named().filter(|(name, _)| COUNTED.contains(name)) {
             let mut entries = 0;
             map.scan(|_, _| entries += 1)?;
-            // The metrics know this table by its first name.
+            // The metrics keep this table's layout 1 name.
             let name = if name == "interfaces" {
                 "devices"
             } else {
@@ -208,7 +208,7 @@ impl Maps {
             };
             usage.push((name, entries, map.capacity));
         }
-        // The others soon end, so a table that is full of them is no concern.
+        // Only established flows count. The others expire soon, and free their places.
         let mut flows = 0;
         self.scan_flows(|flow| flows += u64::from(flow.is_live()))?;
         usage.push(("flows", flows, self.flow_table().capacity()));

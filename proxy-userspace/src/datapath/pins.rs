@@ -17,7 +17,7 @@ use super::sys;
 pub const USUAL_MOUNT: &str = "/sys/fs/bpf";
 const STAGED: &str = "staged";
 
-/// How long an agent that has just been killed may take to let go.
+/// How long an agent that has just been killed may take to release the lock.
 const LOCK_PATIENCE: Duration = Duration::from_secs(1);
 
 /// A pin folder, locked against other agents for as long as this lives.

@@ -1,4 +1,4 @@
-//! The few words by which the agent steers the programs from moment to moment.
+//! The `signals` map: the epoch and the leases by which the agent controls the programs.
 
 use std::io;
 

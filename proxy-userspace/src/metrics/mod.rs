@@ -55,7 +55,7 @@ impl Metrics {
             )),
             refused_services: registry.add(IntGauge::new(
                 "ebpf_proxy_refused_services",
-                "Services that the kernel's tables have no room for.",
+                "Services that the kernel's tables have no capacity for.",
             )),
             healthz: registry.counters(
                 "kubeproxy_proxy_healthz_total",

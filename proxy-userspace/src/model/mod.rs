@@ -316,7 +316,7 @@ impl Model {
         {
             Ok(index) => entry.slices[index] = slice,
             Err(index) => {
-                // Most Services have one slice, and a Vec would start with room for four.
+                // Most Services have one slice, and a Vec would start with a capacity of four.
                 entry.slices.reserve_exact(1);
                 entry.slices.insert(index, slice);
             }

@@ -1,4 +1,4 @@
-//! Blocking requests to the kernel's routing and netfilter netlink, and word of changes to devices.
+//! Blocking requests to the kernel's routing and netfilter netlink, and device notifications.
 
 use std::io;
 use std::os::fd::AsFd;
@@ -98,7 +98,7 @@ impl Netlink {
         Err(io::Error::other("the list kept changing while it was read"))
     }
 
-    /// For a list that is too long to keep, and that never stands still.
+    /// For a list that is too long to keep in memory, and that changes constantly.
     pub fn dump_each(
         &mut self,
         kind: u16,

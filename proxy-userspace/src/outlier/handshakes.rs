@@ -1,4 +1,4 @@
-//! Reading the kernel's notes on unanswered handshakes.
+//! Reading the unanswered handshakes that the kernel programs have recorded.
 
 use std::collections::BTreeSet;
 use std::io;
@@ -10,16 +10,16 @@ use proxy_common::time::Moment;
 use crate::datapath::Maps;
 use crate::datapath::sys::SharedWords;
 
-/// The `handshakes` map, in this process's memory. Each cell is a
+/// The `handshakes` map, in this process's memory. Each slot is a
 /// [`Handshake`](proxy_common::node::Handshake).
 pub struct Handshakes(SharedWords);
 
-/// What one look at the cells has found.
+/// The result of one pass over the slots.
 #[derive(Default)]
 pub struct Reading {
     /// Nodes that connections have been sent to.
     pub in_use: BTreeSet<NodeId>,
-    /// The node of each cell whose handshake was overdue. Those cells are now empty.
+    /// The node of each slot whose handshake was overdue. Those slots are now empty.
     pub overdue: Vec<NodeId>,
 }
 
@@ -28,21 +28,21 @@ impl Handshakes {
         maps.handshakes.raw().share().map(Self)
     }
 
-    fn cells(&self) -> impl Iterator<Item = (NodeId, &[AtomicU32; 2])> {
-        let cells = self.0.words().as_chunks::<2>().0.iter();
-        cells
-            .map(|cell| {
+    fn slots(&self) -> impl Iterator<Item = (NodeId, &[AtomicU32; 2])> {
+        let slots = self.0.words().as_chunks::<2>().0.iter();
+        slots
+            .map(|slot| {
                 (
                     NodeId {
-                        id: cell[0].load(Relaxed),
+                        id: slot[0].load(Relaxed),
                     },
-                    cell,
+                    slot,
                 )
             })
             .filter(|(node, _)| node.is_remote())
     }
 
-    /// `patience` gives the milliseconds that a node may take to answer. Cells that
+    /// `patience` gives the milliseconds that a node may take to answer. Slots that
     /// aren't waiting are emptied once read, unless `keeps` their node.
     pub fn read(
         &self,
@@ -51,12 +51,12 @@ impl Handshakes {
         keeps: impl Fn(NodeId) -> bool,
     ) -> Reading {
         let mut reading = Reading::default();
-        for (node, [stored_node, waiting_since]) in self.cells() {
+        for (node, [stored_node, waiting_since]) in self.slots() {
             reading.in_use.insert(node);
             let millis = waiting_since.load(Relaxed);
             if millis != 0 && now.since(Moment { millis }) > patience(node) {
                 reading.overdue.push(node);
-                // In this order: the kernel writes a cell only once its time is zero.
+                // In this order: the kernel writes a slot only once its time is zero.
                 stored_node.store(0, Relaxed);
                 waiting_since.store(0, Relaxed);
             } else if millis == 0 && !keeps(node) {
@@ -70,9 +70,9 @@ impl Handshakes {
         reading
     }
 
-    /// The cells in which `node`'s backends have answered since they were last emptied.
+    /// The slots in which `node`'s backends have answered since they were last emptied.
     pub fn answered(&self, node: NodeId) -> usize {
-        self.cells()
+        self.slots()
             .filter(|(found, [_, waiting_since])| {
                 *found == node && waiting_since.load(Relaxed) == 0
             })

@@ -2,7 +2,7 @@
 //!
 //! An unanswered handshake only raises a suspicion, since a NetworkPolicy or a
 //! full accept queue looks the same. Probes of the node confirm it. Only a node
-//! that has answered one before can be ejected, since a firewall looks the same.
+//! that has answered a probe before can be ejected, since a firewall may drop all probes.
 
 mod handshakes;
 mod probe;
@@ -28,18 +28,18 @@ use crate::source::NodeDirectory;
 
 /// How often the handshakes are looked at.
 pub const POLL_INTERVAL: Duration = Duration::from_millis(50);
-/// How long a node that never answered is left before it is asked again.
+/// The wait before probing again a node that has never answered.
 const MUTE_REST: Duration = Duration::from_secs(30);
-/// How long a node that has been cleared is left, so that a client that is
-/// simply blocked causes no more than a trickle of probes.
+/// The wait before probing again a suspect that proved to be up. It limits the
+/// probes that a blocked client can cause.
 const CLEARED_REST: Duration = Duration::from_millis(200);
 const RETURN_INTERVAL: Duration = Duration::from_millis(500);
 /// How often the list of nodes is read from the model again.
 const CENSUS_INTERVAL: Duration = Duration::from_secs(10);
-/// Nodes that are met although they aren't in use. With zone hints, all of those
-/// in use can die together, and something must still bear witness.
-const SPARE_WITNESSES: usize = 3;
-const MOST_WITNESSES: usize = 8;
+/// How many nodes are probed although they aren't in use. With zone hints, all nodes in
+/// use can die together, and another must answer to show that our own link is up.
+const SPARE_PEERS: usize = 3;
+const MOST_PEERS: usize = 8;
 
 #[derive(Clone, Copy, Debug)]
 enum Standing {
@@ -54,7 +54,7 @@ enum Standing {
     },
     Suspected {
         contact: Contact,
-        overdue_cells: usize,
+        overdue_slots: usize,
     },
     Ejected,
 }
@@ -80,7 +80,7 @@ pub struct Ejector {
 
 impl Ejector {
     /// Call it before the first sync, once the model is whole. Nodes that the last
-    /// agent had ejected stay so, as they could never earn this one's trust.
+    /// agent ejected stay ejected. They have never answered this agent, so it couldn't eject them.
     pub fn start(
         maps: &Maps,
         directory: NodeDirectory,
@@ -115,7 +115,7 @@ impl Ejector {
             Some(Standing::Trusted { contact, .. } | Standing::Suspected { contact, .. }) => {
                 contact.patience().as_millis() as u32
             }
-            // No suspicion can come of it, and the cell is of more use empty.
+            // This node can't become a suspect, so free its slot for other backends.
             Some(Standing::Mute { .. } | Standing::Ejected) => 0,
             None if !self.names.contains_key(&node) => 0,
             Some(Standing::Unmet) | None => u32::MAX,
@@ -186,15 +186,15 @@ impl Ejector {
                     return self.publish(model);
                 }
             }
-            // Cells are shared, so a stray answer proves little. As many as went
-            // unanswered prove that it is only the probe that is blocked.
+            // Backends share slots, so one answered slot may be another node's. If as many
+            // were answered as went unanswered, the node is up and only the probe is blocked.
             (
                 Standing::Suspected {
                     contact,
-                    overdue_cells,
+                    overdue_slots,
                 },
                 Finding::Verdict { is_dead },
-            ) if is_dead && self.handshakes.answered(node) < overdue_cells.max(1) => {
+            ) if is_dead && self.handshakes.answered(node) < overdue_slots.max(1) => {
                 tracing::warn!(node = %name, "ejected: the node has stopped answering at {}, while others answer", contact.address);
                 self.metrics.ejections.inc();
                 self.await_return(node, Some(contact));
@@ -227,9 +227,9 @@ impl Ejector {
             .extract_if(|node, _| !self.names.contains_key(node))
             .for_each(|(_, task)| task.abort());
         // The map's order differs on each node, which spreads the choice.
-        let wanted = (2 * SPARE_WITNESSES)
+        let wanted = (2 * SPARE_PEERS)
             .saturating_sub(self.standings.len())
-            .min(SPARE_WITNESSES);
+            .min(SPARE_PEERS);
         let spare: Vec<_> = self
             .names
             .keys()
@@ -261,29 +261,29 @@ impl Ejector {
         if let Some(name) = self.names.get(&node).cloned().filter(|_| is_due) {
             let directory = self.directory.clone();
             self.spawn(node, Standing::Unmet, async move {
-                Finding::Met(look_up_and_meet(&directory, &name).await)
+                Finding::Met(look_up_and_probe(&directory, &name).await)
             });
         }
     }
 
-    fn suspect(&mut self, node: NodeId, cells: usize, model: &Model) {
+    fn suspect(&mut self, node: NodeId, slots: usize, model: &Model) {
         match self.standings.get_mut(&node) {
-            Some(Standing::Suspected { overdue_cells, .. }) => *overdue_cells += cells,
+            Some(Standing::Suspected { overdue_slots, .. }) => *overdue_slots += slots,
             Some(&mut Standing::Trusted {
                 contact,
                 rests_until,
             }) => {
-                let witnesses = self.witnesses(node, model);
+                let peers = self.peers(node, model);
                 self.spawn(
                     node,
                     Standing::Suspected {
                         contact,
-                        overdue_cells: cells,
+                        overdue_slots: slots,
                     },
                     async move {
                         tokio::time::sleep_until(rests_until.into()).await;
                         Finding::Verdict {
-                            is_dead: probe::is_dead(contact, witnesses).await,
+                            is_dead: probe::is_dead(contact, peers).await,
                         }
                     },
                 );
@@ -292,7 +292,7 @@ impl Ejector {
         }
     }
 
-    fn witnesses(&self, suspect: NodeId, model: &Model) -> Vec<SocketAddr> {
+    fn peers(&self, suspect: NodeId, model: &Model) -> Vec<SocketAddr> {
         let others = self.standings.iter().filter(|(node, _)| **node != suspect);
         let mut nodes: Vec<_> = others
             .filter_map(|(_, standing)| match standing {
@@ -308,7 +308,7 @@ impl Ejector {
             .api_servers
             .iter()
             .copied()
-            .chain(nodes.into_iter().take(MOST_WITNESSES))
+            .chain(nodes.into_iter().take(MOST_PEERS))
             .collect()
     }
 
@@ -339,7 +339,7 @@ impl Ejector {
                     RETURN_INTERVAL
                 })
                 .await;
-                if let Some(found) = look_up_and_meet(&directory, &name).await {
+                if let Some(found) = look_up_and_probe(&directory, &name).await {
                     return found;
                 }
             }
@@ -382,8 +382,8 @@ impl Ejector {
     }
 }
 
-async fn look_up_and_meet(directory: &NodeDirectory, name: &NodeName) -> Option<Contact> {
-    probe::meet(&directory.addresses(name.as_str()).await.ok()?).await
+async fn look_up_and_probe(directory: &NodeDirectory, name: &NodeName) -> Option<Contact> {
+    probe::first_contact(&directory.addresses(name.as_str()).await.ok()?).await
 }
 
 fn census(model: &Model) -> HashMap<NodeId, NodeName> {

@@ -1,5 +1,5 @@
-//! Asking whether a node is there. It is the node's own address that is asked,
-//! never a pod's: the policy that blocked a client would block that probe too.
+//! Probing whether a node is up. Probes go to the node's own address, never to a pod's:
+//! a NetworkPolicy that blocked a client would block a probe of the pod too.
 
 use std::io;
 use std::net::{IpAddr, SocketAddr, UdpSocket};
@@ -13,7 +13,7 @@ use tokio::time::{Instant, sleep, timeout};
 /// The service proxy's health port, and the kubelet's. A reset is an answer too.
 const PORTS: [u16; 2] = [10256, 10250];
 
-/// A death takes this many lost probes. At 2% loss each way, they are all lost
+/// A node is dead if this many are lost. At 2% loss each way, they are all lost
 /// by chance once in 270 million suspicions.
 const PROBES: u32 = 6;
 const PROBE_GAP: Duration = Duration::from_millis(50);
@@ -34,7 +34,7 @@ impl Contact {
     }
 }
 
-async fn knock(address: SocketAddr, patience: Duration) -> Option<Contact> {
+async fn probe_once(address: SocketAddr, patience: Duration) -> Option<Contact> {
     let started = Instant::now();
     match timeout(patience, TcpStream::connect(address)).await.ok()? {
         // A reset leaves nothing behind at either end.
@@ -52,11 +52,11 @@ async fn knock(address: SocketAddr, patience: Duration) -> Option<Contact> {
     })
 }
 
-/// The first port of the node that answers.
-pub async fn meet(ips: &[IpAddr]) -> Option<Contact> {
+/// Probes the node's addresses and ports in turn, and returns the first that answers.
+pub async fn first_contact(ips: &[IpAddr]) -> Option<Contact> {
     for port in PORTS {
         for ip in ips {
-            if let Some(contact) = knock(SocketAddr::new(*ip, port), FIRST_PATIENCE).await {
+            if let Some(contact) = probe_once(SocketAddr::new(*ip, port), FIRST_PATIENCE).await {
                 return Some(contact);
             }
         }
@@ -65,15 +65,18 @@ pub async fn meet(ips: &[IpAddr]) -> Option<Contact> {
 }
 
 pub async fn answers(contact: Contact) -> bool {
-    knock(contact.address, contact.patience()).await.is_some()
+    probe_once(contact.address, contact.patience())
+        .await
+        .is_some()
 }
 
-/// Whether `suspect` is silent while a witness is not. Our own dead link would
-/// silence both, so one must answer as the probes begin and as they end.
-pub async fn is_dead(suspect: Contact, witnesses: Vec<SocketAddr>) -> bool {
-    let witnesses: Vec<_> = witnesses
+/// Whether `suspect` is silent while one of `peers` (other nodes and API servers) answers.
+/// If our own link were down all would be silent, so a peer must answer both as the
+/// probes begin and as they end.
+pub async fn is_dead(suspect: Contact, peers: Vec<SocketAddr>) -> bool {
+    let peers: Vec<_> = peers
         .into_iter()
-        .filter(|witness| is_elsewhere(*witness))
+        .filter(|peer| is_elsewhere(*peer))
         .collect();
     let is_silent = async {
         let probe = |number| async move {
@@ -82,26 +85,26 @@ pub async fn is_dead(suspect: Contact, witnesses: Vec<SocketAddr>) -> bool {
         };
         !any((0..PROBES).map(probe)).await
     };
-    let witness_answers = |delay| {
-        let witnesses = &witnesses;
+    let peer_answers = |delay| {
+        let peers = &peers;
         async move {
             sleep(delay).await;
-            any(witnesses
+            any(peers
                 .iter()
-                .map(|witness| async { knock(*witness, suspect.patience()).await.is_some() }))
+                .map(|peer| async { probe_once(*peer, suspect.patience()).await.is_some() }))
             .await
         }
     };
     // The first waits one gap, so that a healthy suspect costs one probe in all.
-    let is_witnessed = async {
-        join_all([PROBE_GAP, PROBE_GAP * (PROBES - 2)].map(witness_answers))
+    let is_link_up = async {
+        join_all([PROBE_GAP, PROBE_GAP * (PROBES - 2)].map(peer_answers))
             .await
             .into_iter()
             .all(|answered| answered)
     };
     let require = |condition: bool| condition.then_some(()).ok_or(());
     tokio::try_join!(async { require(is_silent.await) }, async {
-        require(is_witnessed.await)
+        require(is_link_up.await)
     })
     .is_ok()
 }

@@ -99,7 +99,7 @@ enum Tier<'a> {
 }
 
 impl Tier<'_> {
-    fn judge(self, candidate: &Candidate) -> Verdict {
+    fn verdict_on(self, candidate: &Candidate) -> Verdict {
         match self {
             _ if !candidate.is_usable() => Verdict::NotReady,
             Self::Draining => Verdict::LastResort,
@@ -187,13 +187,13 @@ impl<'a> Selection<'a> {
         if self.is_ejected(candidate) {
             Verdict::Ejected
         } else {
-            self.cluster_tier.judge(candidate)
+            self.cluster_tier.verdict_on(candidate)
         }
     }
 
     fn local_verdict(&self, candidate: &Candidate) -> Verdict {
         if candidate.local {
-            self.local_tier.judge(candidate)
+            self.local_tier.verdict_on(candidate)
         } else {
             Verdict::OtherNode
         }

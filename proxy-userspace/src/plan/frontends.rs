@@ -122,7 +122,7 @@ impl<'a> Addresses<'a> {
 
 fn refusal(kind: FrontendKind, ip: IpAddr, facts: &NodeFacts) -> Option<Notice> {
     // Anyone who can create a Service picks its externalIPs, while only a controller writes its
-    // status, so the former are held to more.
+    // status, so externalIPs are checked more strictly.
     let user_chosen = kind == FrontendKind::ExternalIp;
     let link_local = match ip {
         IpAddr::V4(ip) => ip.is_link_local(),

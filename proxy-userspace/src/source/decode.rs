@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Deserializer};
 
-use super::wire::{self, AddressType, Affinity, ServiceType, Text};
+use super::schema::{self, AddressType, Affinity, ServiceType, Text};
 use crate::model::{
     Endpoint, Event, Family, Hints, InvalidValue, Name, Node, Object, ObjectId, ObjectKey,
     PerFamily, Policy, Protocol, Resource, Service, ServicePort, Slice, SlicePort, parse_cidr,
@@ -33,7 +33,7 @@ pub fn decode<'de, D: Deserializer<'de>>(
     })
 }
 
-pub fn object_id(resource: Resource, identity: &wire::Identity) -> Option<ObjectId> {
+pub fn object_id(resource: Resource, identity: &schema::Identity) -> Option<ObjectId> {
     let name = identity.name.as_ref()?;
     Some(match resource {
         Resource::Services => ObjectId::Service(key(&identity.namespace, name)),
@@ -63,11 +63,11 @@ impl Decoded {
 }
 
 fn service(
-    wire::Service {
+    schema::Service {
         metadata,
         spec,
         status,
-    }: wire::Service,
+    }: schema::Service,
 ) -> Decoded {
     let key = key(&metadata.namespace, &metadata.name);
     let mut decoded = Decoded::new(metadata.name, Event::Delete(ObjectId::Service(key.clone())));
@@ -108,7 +108,7 @@ fn service(
     let timeout = spec
         .session_affinity_config
         .and_then(|config| config.client_ip?.timeout_seconds);
-    let port = |port: wire::ServicePort| ServicePort {
+    let port = |port: schema::ServicePort| ServicePort {
         name: port.name.unwrap_or_else(|| "".into()),
         protocol: protocol(port.protocol),
         port: port.port.get(),
@@ -147,12 +147,12 @@ fn service(
 }
 
 fn slice(
-    wire::Slice {
+    schema::Slice {
         metadata,
         address_type,
         ports,
         endpoints,
-    }: wire::Slice,
+    }: schema::Slice,
 ) -> Decoded {
     let key = key(&metadata.namespace, &metadata.name);
     let mut decoded = Decoded::new(metadata.name, Event::Delete(ObjectId::Slice(key.clone())));
@@ -192,7 +192,7 @@ fn slice(
     decoded
 }
 
-fn slice_port(port: wire::SlicePort, flaws: &mut Vec<String>) -> Option<SlicePort> {
+fn slice_port(port: schema::SlicePort, flaws: &mut Vec<String>) -> Option<SlicePort> {
     let number = port.port.filter(|&number| number != 0)?;
     let Ok(number) = u16::try_from(number) else {
         flaws.push(format!("port {number} is not valid"));
@@ -206,13 +206,17 @@ fn slice_port(port: wire::SlicePort, flaws: &mut Vec<String>) -> Option<SlicePor
     })
 }
 
-fn endpoint(endpoint: wire::Endpoint, family: Family, flaws: &mut Vec<String>) -> Option<Endpoint> {
+fn endpoint(
+    endpoint: schema::Endpoint,
+    family: Family,
+    flaws: &mut Vec<String>,
+) -> Option<Endpoint> {
     let Text(address) = endpoint.addresses.first()?;
     let Some(ip) = parse_ip(address).filter(|&ip| Family::of(ip) == family) else {
         flaws.push(format!("endpoint {address:?} is not an {family} address"));
         return None;
     };
-    let names = |hints: Vec<wire::Named>| exactly(hints.into_iter().map(|hint| hint.name));
+    let names = |hints: Vec<schema::Named>| exactly(hints.into_iter().map(|hint| hint.name));
     Some(Endpoint {
         ip,
         node: not_empty(endpoint.node_name),
@@ -230,11 +234,11 @@ fn endpoint(endpoint: wire::Endpoint, family: Family, flaws: &mut Vec<String>) -
 }
 
 fn node(
-    wire::Node {
+    schema::Node {
         metadata,
         spec,
         status,
-    }: wire::Node,
+    }: schema::Node,
 ) -> Decoded {
     let mut flaws = Vec::new();
     let addresses = |kind| {
@@ -275,7 +279,7 @@ fn node(
     }
 }
 
-fn service_cidr(wire::ServiceCidr { metadata, spec }: wire::ServiceCidr) -> Decoded {
+fn service_cidr(schema::ServiceCidr { metadata, spec }: schema::ServiceCidr) -> Decoded {
     let mut flaws = Vec::new();
     let cidrs = parse_all(
         "CIDR",
@@ -337,18 +341,18 @@ fn not_empty(name: Option<Name>) -> Option<Name> {
     name.filter(|name| !name.as_str().is_empty())
 }
 
-fn policy(policy: Option<wire::Policy>) -> Policy {
+fn policy(policy: Option<schema::Policy>) -> Policy {
     match policy {
-        None | Some(wire::Policy::Cluster) => Policy::Cluster,
-        Some(wire::Policy::Local) => Policy::Local,
+        None | Some(schema::Policy::Cluster) => Policy::Cluster,
+        Some(schema::Policy::Local) => Policy::Local,
     }
 }
 
-fn protocol(protocol: Option<wire::Protocol>) -> Protocol {
+fn protocol(protocol: Option<schema::Protocol>) -> Protocol {
     match protocol {
-        None | Some(wire::Protocol::Tcp) => Protocol::Tcp,
-        Some(wire::Protocol::Udp) => Protocol::Udp,
-        Some(wire::Protocol::Sctp) => Protocol::Sctp,
+        None | Some(schema::Protocol::Tcp) => Protocol::Tcp,
+        Some(schema::Protocol::Udp) => Protocol::Udp,
+        Some(schema::Protocol::Sctp) => Protocol::Sctp,
     }
 }
 

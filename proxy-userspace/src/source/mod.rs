@@ -3,7 +3,7 @@
 mod api;
 mod decode;
 mod manifests;
-mod wire;
+mod schema;
 
 use std::net::IpAddr;
 use std::sync::Arc;

@@ -32,7 +32,7 @@ fn an_error_about_a_request_quotes_the_original() {
                 ..net.request(kind, 40_000).carrying(33)
             };
             let translated = node.translate(&original);
-            // A quote can't end inside the checksum and still be rebuilt here.
+            // A quote can't end within the checksum and still be rebuilt here.
             let lens =
                 (4..=original.segment().len()).filter(|len| *len != kind.checksum_offset() + 1);
             for (len, kind) in lens.zip(kinds(net).into_iter().cycle()) {

@@ -88,22 +88,23 @@ fn traffic_in_either_direction_keeps_a_flow() {
 }
 
 #[test]
-fn stray_segments_are_translated_and_end_nothing() {
+fn out_of_window_segments_are_translated_and_end_nothing() {
     each_case([RST, RST | ACK, FIN | ACK, SYN], |node, net, flags| {
         node.serve(&Service::of(net, 20));
         let connection = Connection::open(node, Kind::Tcp, net.pod(40_000), net.cluster_ip());
-        let stray = |packet| Packet {
+        let out_of_window = |packet| Packet {
             seq: 1 << 31,
             ack: 1 << 30,
             ..packet
         };
         assert_eq!(
-            node.translate(&stray(connection.request(flags))).ends(),
+            node.translate(&out_of_window(connection.request(flags)))
+                .ends(),
             connection.translated.ends()
         );
         if flags != SYN {
             assert_eq!(
-                node.translate(&stray(connection.reply(flags))).from,
+                node.translate(&out_of_window(connection.reply(flags))).from,
                 net.cluster_ip()
             );
         }

@@ -44,7 +44,7 @@ fn a_udp_flow_stays_on_conntrack_while_either_end_talks() {
 }
 
 #[test]
-fn the_agent_marks_the_udp_flows_that_the_programs_did_not_see() {
+fn the_agent_adds_markers_for_udp_flows_that_the_programs_did_not_see() {
     each_family(|node, net| {
         let connection = udp_on_conntrack(node, net);
         node.age_markers(lifetime_in_seconds() + 10);

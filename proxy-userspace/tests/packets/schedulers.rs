@@ -14,7 +14,7 @@ fn choose(node: &Node, net: Net, client: SocketAddr) -> SocketAddr {
         .to
 }
 
-fn tally(backends: impl Iterator<Item = SocketAddr>) -> Vec<u32> {
+fn count_by_backend(backends: impl Iterator<Item = SocketAddr>) -> Vec<u32> {
     let mut counts = BTreeMap::new();
     backends.for_each(|backend| *counts.entry(backend).or_default() += 1);
     counts.into_values().collect()
@@ -24,7 +24,8 @@ fn tally(backends: impl Iterator<Item = SocketAddr>) -> Vec<u32> {
 fn random_spreads_connections_evenly() {
     each_family(|node, net| {
         node.serve(&Service::of(net, 3));
-        let counts = tally((0..900).map(|port| choose(node, net, net.pod(40_000 + port))));
+        let counts =
+            count_by_backend((0..900).map(|port| choose(node, net, net.pod(40_000 + port))));
         // Seven standard deviations.
         assert!(
             counts.len() == 3 && counts.iter().all(|count| count.abs_diff(300) < 100),
@@ -44,7 +45,7 @@ fn round_robin_takes_turns() {
             .map(|port| choose(node, net, net.pod(40_000 + port)))
             .collect();
         for round in chosen.windows(5) {
-            assert_eq!(tally(round.iter().copied()), [1; 5]);
+            assert_eq!(count_by_backend(round.iter().copied()), [1; 5]);
         }
     });
 }
@@ -59,7 +60,7 @@ fn least_connection_refills_the_backend_whose_connections_have_closed() {
         let open = |port| Connection::open(node, Kind::Tcp, net.pod(port), net.cluster_ip());
         let connections: Vec<_> = (40_000..40_020).map(open).collect();
         assert_eq!(
-            tally(
+            count_by_backend(
                 connections
                     .iter()
                     .map(|connection| connection.translated.to)
@@ -77,7 +78,7 @@ fn least_connection_refills_the_backend_whose_connections_have_closed() {
             assert_eq!(open(port).translated.to, net.backend(3));
         }
         assert_eq!(
-            tally((42_000..42_004).map(|port| open(port).translated.to)),
+            count_by_backend((42_000..42_004).map(|port| open(port).translated.to)),
             [1; 4]
         );
     });
@@ -98,7 +99,7 @@ fn maglev_moves_only_the_clients_of_a_backend_that_goes() {
         };
         let (before, after) = (chosen(count, 40_000), chosen(count - 1, 40_001));
         assert!(before.contains(&net.backend(count)));
-        assert!(tally(before.iter().copied()).len() >= usize::from(count) * 9 / 10);
+        assert!(count_by_backend(before.iter().copied()).len() >= usize::from(count) * 9 / 10);
         for (before, after) in before.into_iter().zip(after) {
             assert_eq!(before == after, before != net.backend(count));
         }

@@ -15,7 +15,7 @@ use super::Options;
 use super::kernel::{Kernel, Series};
 use super::qemu::Qemu;
 use crate::announce;
-use crate::tally::Tally;
+use crate::totals::Totals;
 
 const INIT: &str = include_str!("init.sh");
 /// The exit status of `timeout` when time ran out.
@@ -82,7 +82,7 @@ impl Guest {
     }
 
     /// Runs `job` as root, and tells whether all of its commands succeeded.
-    pub fn run(&self, job: &Job, tally: &mut Tally) -> Result<bool> {
+    pub fn run(&self, job: &Job, totals: &mut Totals) -> Result<bool> {
         let scratch = tempfile::tempdir()?;
         let scratch = scratch.path();
         self.write_initramfs(scratch, job)?;
@@ -101,7 +101,7 @@ impl Guest {
         // With two emulated processors, the kernel can lock up under QEMU 7.2.
         let processors = if self.accelerator == "kvm" { "2" } else { "1" };
         let seconds = self.timeout.as_secs();
-        let status = tally.watch(
+        let status = totals.watch(
             self.qemu
                 .command(seconds)?
                 .current_dir(scratch)

@@ -9,12 +9,12 @@ use super::Options;
 use super::guest::Guest;
 use super::kernel::Kernel;
 use crate::dist::image::{self, Image};
-use crate::tally::Tally;
 use crate::tools::{self, apt};
+use crate::totals::Totals;
 use crate::workspace::Workspace;
 use crate::{announce, dist, host};
 
-pub fn run(workspace: &Workspace, options: &Options) -> Result<Tally> {
+pub fn run(workspace: &Workspace, options: &Options) -> Result<Totals> {
     host::require_fit("vm --kubelet")?;
     let scratch = tempfile::tempdir()?;
     let busybox_image = scratch.path().join("busybox.tar");
@@ -38,8 +38,8 @@ pub fn run(workspace: &Workspace, options: &Options) -> Result<Tally> {
         options.accelerator,
         options.timeout.as_secs()
     );
-    let mut tally = Tally::default();
-    let status = tally.watch(
+    let mut totals = Totals::default();
+    let status = totals.watch(
         workspace
             .cargo_release("test")
             .args(["--test", "kubelet", "--", "--ignored"])
@@ -49,8 +49,8 @@ pub fn run(workspace: &Workspace, options: &Options) -> Result<Tally> {
             .env("AGENT_IMAGE", agent_image)
             .env("BUSYBOX_IMAGE", busybox_image),
     )?;
-    tally.note_outcome(status.success());
-    Ok(tally)
+    totals.note_outcome(status.success());
+    Ok(totals)
 }
 
 /// Serves as the pause image, the web server and the client.

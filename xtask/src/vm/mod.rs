@@ -14,13 +14,13 @@ use anyhow::{Context, Result, bail, ensure};
 
 use self::guest::{Guest, Job};
 use self::kernel::Series;
-use crate::tally::Tally;
 use crate::tools;
+use crate::totals::Totals;
 use crate::workspace::{TestBinary, Workspace};
 
 /// The lab's scenarios in brief, with no API server, since that is too slow to emulate.
 const TRAFFIC_TESTS: &str = "traffic";
-/// One cluster that uses every program: UDP and NodePorts take the packet path there too.
+/// One cluster that uses every program: UDP and NodePorts take the tc and conntrack paths.
 const QUICK_CHECK: &str = "routed/socket_lb_all/";
 /// The agent's tests that start API servers, and ask nothing of the kernel.
 const API_TESTS: &str = "control_plane";
@@ -51,7 +51,7 @@ impl Default for Options {
     fn default() -> Self {
         Self {
             series: Series::OLDEST,
-            // Emulation works everywhere. Inside another guest, KVM often does not.
+            // Emulation works everywhere. Within another guest, KVM often does not.
             accelerator: "tcg".to_owned(),
             timeout: Duration::from_secs(1800),
             tap: None,
@@ -96,13 +96,13 @@ pub fn run(workspace: &Workspace, args: &[String]) -> Result<()> {
         return kubelet::run(workspace, &options)?.finish();
     }
     let guest = Guest::prepare(&options)?;
-    let mut tally = Tally::default();
+    let mut totals = Totals::default();
 
     if options.test.is_none() && !options.command.is_empty() {
         let path = tools::provide(&[tools::NETWORK, tools::CLUSTER, tools::GUEST])?;
         let mut job = job(workspace, &path);
         job.add(&env::current_dir()?, &options.command);
-        let succeeded = guest.run(&job, &mut tally)?;
+        let succeeded = guest.run(&job, &mut totals)?;
         ensure!(succeeded, "the command failed in the guest");
         return Ok(());
     }
@@ -124,13 +124,13 @@ pub fn run(workspace: &Workspace, args: &[String]) -> Result<()> {
             add_test(&mut job, &binary, selection);
         }
     }
-    let succeeded = guest.run(&job, &mut tally)?;
-    tally.note_outcome(succeeded);
-    tally.finish()
+    let succeeded = guest.run(&job, &mut totals)?;
+    totals.note_outcome(succeeded);
+    totals.finish()
 }
 
 /// What `cargo xtask test --full` adds: a boot of each kernel, and the kubelet on the newest.
-pub fn run_slow_tests(workspace: &Workspace, binaries: &[TestBinary]) -> Tally {
+pub fn run_slow_tests(workspace: &Workspace, binaries: &[TestBinary]) -> Totals {
     let options = |series| Options {
         series,
         timeout: Duration::from_secs(3600),
@@ -141,14 +141,14 @@ pub fn run_slow_tests(workspace: &Workspace, binaries: &[TestBinary]) -> Tally {
         let mut job = job_for_tests(workspace)?;
         add_test(&mut job, find(binaries, MODULE_TESTS)?, selection);
         add_test(&mut job, find(binaries, GUEST_TESTS)?, selection);
-        let mut tally = Tally::default();
-        let succeeded = guest.run(&job, &mut tally)?;
-        tally.note_outcome(succeeded);
-        ensure!(tally != Tally::default(), "the guest ran no test");
-        Ok(tally)
+        let mut totals = Totals::default();
+        let succeeded = guest.run(&job, &mut totals)?;
+        totals.note_outcome(succeeded);
+        ensure!(totals != Totals::default(), "the guest ran no test");
+        Ok(totals)
     };
 
-    let mut total = Tally::default();
+    let mut total = Totals::default();
     total.add_part(boot(Series::OLDEST, &[]));
     total.add_part(boot(Series::NEWEST, &WITHOUT_KUBE_PROXY));
     total.add_part(kubelet::run(workspace, &options(Series::NEWEST)));
@@ -160,7 +160,7 @@ pub fn check_oldest_kernel(
     workspace: &Workspace,
     binaries: &[TestBinary],
     path: &OsStr,
-    tally: &mut Tally,
+    totals: &mut Totals,
 ) -> Result<()> {
     let traffic = find(binaries, TRAFFIC_TESTS)?;
     let mut job = job(workspace, path);
@@ -170,14 +170,14 @@ pub fn check_oldest_kernel(
         &[traffic.path.as_os_str(), QUICK_CHECK.as_ref()],
     );
 
-    let passed_before = tally.passed;
-    let succeeded = Guest::prepare(&Options::default())?.run(&job, tally)?;
+    let passed_before = totals.passed;
+    let succeeded = Guest::prepare(&Options::default())?.run(&job, totals)?;
     ensure!(
         succeeded,
         "the traffic tests failed on Linux {}",
         Series::OLDEST
     );
-    ensure!(tally.passed > passed_before, "the guest ran no test");
+    ensure!(totals.passed > passed_before, "the guest ran no test");
     Ok(())
 }
 

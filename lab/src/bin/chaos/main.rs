@@ -116,10 +116,10 @@ fn passed(finding: &Finding) -> bool {
 }
 
 fn row(finding: &Finding) -> Vec<String> {
-    let tally = &finding.tally;
-    let counts = Traffic::ALL.map(|traffic| match tally.tried(traffic) {
+    let attempts = &finding.attempts;
+    let counts = Traffic::ALL.map(|traffic| match attempts.tried(traffic) {
         0 => String::new(),
-        tried => format!("{}/{tried}", tally.failed(traffic)),
+        tried => format!("{}/{tried}", attempts.failed(traffic)),
     });
     let times = finding
         .deadlines
@@ -135,7 +135,7 @@ fn row(finding: &Finding) -> Vec<String> {
     };
     let mut row = vec![finding.case.clone(), finding.proxy.clone()];
     row.extend(counts);
-    row.push(tally.outage().map_or("none".into(), seconds));
+    row.push(attempts.outage().map_or("none".into(), seconds));
     row.push(
         times
             .chain(finding.notes.clone())

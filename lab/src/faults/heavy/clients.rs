@@ -12,7 +12,7 @@ use nix::poll::{PollFd, PollFlags, poll};
 use socket2::{Domain, Socket, Type};
 
 use crate::faults::load::{Failure, HANDSHAKE};
-use crate::faults::{Tally, Traffic};
+use crate::faults::{Attempts, Traffic};
 use crate::{Host, Protocol, Target, in_parallel};
 
 /// If every flow is lost, the sockets that wait this long still fit the limit on open files.
@@ -40,7 +40,7 @@ pub struct Stream {
 #[derive(Default)]
 pub struct Losses {
     /// A TCP connection that had to send its SYN again counts as failed.
-    pub tally: Tally,
+    pub attempts: Attempts,
     /// Replies that came to a socket other than the one that asked.
     pub misdelivered: usize,
 }
@@ -50,9 +50,9 @@ impl Stream {
         let mut total = Losses::default();
         let share = |client: &Host| client.enter(|| self.send_share(client, clients.len()));
         for losses in in_parallel(clients, share)? {
-            let tried = losses.tally.tried(self.traffic());
-            *total.tally.tried.entry(self.traffic()).or_default() += tried;
-            total.tally.failures.extend(losses.tally.failures);
+            let tried = losses.attempts.tried(self.traffic());
+            *total.attempts.tried.entry(self.traffic()).or_default() += tried;
+            total.attempts.failures.extend(losses.attempts.failures);
             total.misdelivered += losses.misdelivered;
         }
         Ok(total)
@@ -87,7 +87,7 @@ impl Stream {
                     _ => Ok(false),
                 };
                 if let Err(error) = &has_ended {
-                    losses.tally.failures.push(Failure {
+                    losses.attempts.failures.push(Failure {
                         traffic: self.traffic(),
                         begun: flow.begun,
                         what: format!("{client} to {}: {error}", self.target),
@@ -96,7 +96,7 @@ impl Stream {
                 matches!(has_ended, Ok(false))
             });
         }
-        losses.tally.tried.insert(self.traffic(), opened);
+        losses.attempts.tried.insert(self.traffic(), opened);
         Ok(losses)
     }
 

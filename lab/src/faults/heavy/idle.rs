@@ -14,7 +14,7 @@ use nix::sys::socket::{setsockopt, sockopt};
 
 use crate::faults::load::Failure;
 use crate::faults::testbed::Testbed;
-use crate::faults::{Tally, Traffic};
+use crate::faults::{Attempts, Traffic};
 use crate::{Endpoint, Host, Node, PATIENCE, Target, in_parallel};
 
 const PORT: u16 = 8054;
@@ -88,8 +88,8 @@ impl IdleConnections {
 
     /// Counts the sample as [`Traffic::OpenTcp`]. The backend speaks first, which works only if the
     /// node still has the flow.
-    pub fn check(self, tally: &mut Tally) {
-        tally.tried.insert(Traffic::OpenTcp, self.sample.len());
+    pub fn check(self, attempts: &mut Attempts) {
+        attempts.tried.insert(Traffic::OpenTcp, self.sample.len());
         let begun = Instant::now();
         for [client, backend] in &self.sample {
             // Once some have waited in vain, the rest get only a moment each.
@@ -100,7 +100,7 @@ impl IdleConnections {
                 to.read_exact(&mut [0])
             };
             if let Err(error) = pass(backend, client).and_then(|()| pass(client, backend)) {
-                tally.failures.push(Failure {
+                attempts.failures.push(Failure {
                     traffic: Traffic::OpenTcp,
                     begun,
                     what: format!("an idle connection: {error}"),

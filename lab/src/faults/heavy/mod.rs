@@ -17,7 +17,7 @@ use self::clients::{Losses, Ports, Stream};
 use self::idle::{IdleConnections, Listeners};
 use self::server::Server;
 use super::testbed::{ALL_PATHS, Testbed};
-use super::{Finding, Setup, Tally, Traffic};
+use super::{Attempts, Finding, Setup, Traffic};
 use crate::{Host, Kind, Node, Service, Target, in_parallel};
 
 /// With no kube-proxy to compare with, one flow in this many may be lost. netfilter tries only
@@ -40,7 +40,7 @@ pub fn slow_replies(setup: &Setup) -> Result<Vec<Finding>> {
             count: scaled(setup, 55_000),
         };
         let mut losses = stream.send_from(&outsiders(&testbed, 4)?)?;
-        idle.check(&mut losses.tally);
+        idle.check(&mut losses.attempts);
         Ok(losses)
     })
 }
@@ -97,11 +97,11 @@ pub fn many_flows(setup: &Setup) -> Result<Vec<Finding>> {
         let idle = IdleConnections::open(full, &listeners, scaled(setup, 130_000))?;
         let rounds = scaled(setup, 400);
         let ratio = Bystanders::on(full)?.time_against(&Bystanders::on(empty)?, rounds)?;
-        let mut tally = Tally::default();
-        idle.check(&mut tally);
+        let mut attempts = Attempts::default();
+        idle.check(&mut attempts);
 
-        let mut finding = Finding::new("idle connections", pair[0].proxy, tally);
-        finding.require(idle_connections_lasted(&finding.tally));
+        let mut finding = Finding::new("idle connections", pair[0].proxy, attempts);
+        finding.require(idle_connections_lasted(&finding.attempts));
         finding.notes.push(format!(
             "other traffic takes {ratio:.2} times as long as with no flows"
         ));
@@ -161,18 +161,18 @@ fn in_turn(
     let (mut findings, mut worst_peer) = (Vec::new(), 0);
     for side in &testbed.sides {
         let Losses {
-            tally,
+            attempts,
             misdelivered,
         } = load(testbed.node(side))?;
-        let lost = tally.failed(Traffic::NewTcp) + tally.failed(Traffic::NewUdp);
+        let lost = attempts.failed(Traffic::NewTcp) + attempts.failed(Traffic::NewUdp);
         let is_too_many = if setup.peers.is_empty() {
-            lost > tally.tried(Traffic::NewTcp) / TCP_LOSS_ALONE
-                + tally.tried(Traffic::NewUdp) / UDP_LOSS_ALONE
+            lost > attempts.tried(Traffic::NewTcp) / TCP_LOSS_ALONE
+                + attempts.tried(Traffic::NewUdp) / UDP_LOSS_ALONE
         } else {
             exceeds_beyond_chance(lost, worst_peer)
         };
-        let mut finding = Finding::new(case, side.proxy, tally);
-        finding.require(idle_connections_lasted(&finding.tally));
+        let mut finding = Finding::new(case, side.proxy, attempts);
+        finding.require(idle_connections_lasted(&finding.attempts));
         finding.notes.push(format!("{misdelivered} misdelivered"));
         if misdelivered > 0 {
             let promise = format!("{misdelivered} replies reached another client");
@@ -181,7 +181,7 @@ fn in_turn(
         if !finding.is_ours {
             worst_peer = worst_peer.max(lost);
         } else if is_too_many {
-            let first = &finding.tally.failures[0].what;
+            let first = &finding.attempts.failures[0].what;
             finding
                 .broken
                 .push(format!("{lost} were lost, as in {first}"));
@@ -191,8 +191,8 @@ fn in_turn(
     Ok(findings)
 }
 
-fn idle_connections_lasted(tally: &Tally) -> Result<()> {
-    let broken = tally.failed(Traffic::OpenTcp);
+fn idle_connections_lasted(attempts: &Attempts) -> Result<()> {
+    let broken = attempts.failed(Traffic::OpenTcp);
     ensure!(broken == 0, "{broken} idle connections broke");
     Ok(())
 }

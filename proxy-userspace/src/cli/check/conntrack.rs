@@ -48,12 +48,12 @@ pub fn table(pin_dir: &Path) -> Result<Finding> {
 
 pub fn capacity(settings: &Conntrack) -> Finding {
     match conntrack::usage() {
-        Some((used, max)) => judge_use(used, max.into(), host::conntrack_max(settings)),
+        Some((used, max)) => check_use(used, max.into(), host::conntrack_max(settings)),
         None => Finding::ok("not loaded yet, or without a limit"),
     }
 }
 
-fn judge_use(used: u64, max: u64, wanted: Option<u64>) -> Finding {
+fn check_use(used: u64, max: u64, wanted: Option<u64>) -> Finding {
     let detail = format!("{used} of {max} entries in use");
     match wanted {
         Some(wanted) if max < wanted => Finding::warn(
@@ -73,8 +73,8 @@ mod tests {
     use super::*;
 
     #[test]
-    fn conntrack_is_judged_by_its_use_and_by_the_settings() {
-        let level = |used, wanted| judge_use(used, 1000, wanted).result;
+    fn conntrack_is_checked_against_its_use_and_the_settings() {
+        let level = |used, wanted| check_use(used, 1000, wanted).result;
         assert_eq!([level(900, None), level(0, Some(1000))], [Level::Ok; 2]);
         assert_eq!([level(901, None), level(0, Some(1001))], [Level::Warn; 2]);
     }

@@ -126,7 +126,7 @@ pub fn bpffs(pin_dir: &Path) -> Finding {
 pub fn network_mounts() -> Result<Finding> {
     if datapath::version() >= (6, 6) {
         return Ok(Finding::ok(
-            "the kernel's clients keep the address that they dialled",
+            "the kernel's clients keep the address that they connected to",
         ));
     }
     let mounts = fs::read_to_string("/proc/self/mounts")?;

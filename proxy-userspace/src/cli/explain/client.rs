@@ -1,4 +1,4 @@
-//! Who is asking, and where they are.
+//! The client that `explain` describes, and where it is.
 
 use std::net::IpAddr;
 

@@ -20,7 +20,7 @@ use self::client::{Client, Place};
 use self::endpoints::Endpoint;
 use self::path::{Attempt, Paths, Skipped};
 use super::catalog::{self, Port};
-use super::output::{Report, cell};
+use super::output::{Report, or_dash};
 use super::selector::{Label, Selector};
 use crate::admin::{self, Question, ServiceAnswer};
 use crate::datapath::Maps;
@@ -343,13 +343,13 @@ impl Report for Explanation {
             match &case.service {
                 Some(service) => {
                     let [kind, protocol, policy] =
-                        [case.kind, case.protocol, case.policy].map(|text| cell(&text));
+                        [case.kind, case.protocol, case.policy].map(|text| or_dash(&text));
                     writeln!(
                         out,
                         "{gap}{service}: {kind} {} {protocol}, {policy} policy",
                         case.address
                     )?;
-                    writeln!(out, "  Client:  {}", cell(&case.client))?;
+                    writeln!(out, "  Client:  {}", or_dash(&case.client))?;
                 }
                 None => writeln!(out, "{gap}{}", case.address)?,
             }
@@ -380,7 +380,7 @@ impl Report for Explanation {
                     out,
                     "  {address}\t{node}\t{}\t{}",
                     if *used { "yes" } else { "no" },
-                    cell(reason)
+                    or_dash(reason)
                 )?;
             }
         }

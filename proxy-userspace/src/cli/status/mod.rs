@@ -16,7 +16,7 @@ use self::paths::PathStatus;
 use super::attachments::{self, PodDevice, SOCKET_PROGRAMS};
 use super::catalog;
 use super::devices::Devices;
-use super::output::{Report, cell, some_of};
+use super::output::{Report, or_dash, some_of};
 use crate::admin::{self, Question};
 use crate::datapath::Maps;
 use crate::datapath::attach::Hook;
@@ -46,7 +46,7 @@ struct Agent {
     node: Option<String>,
     /// The resources that it has not listed yet.
     awaiting: Vec<String>,
-    /// Why a running one told nothing.
+    /// Why a running agent did not answer.
     error: Option<String>,
 }
 
@@ -124,7 +124,7 @@ pub fn read(pin_dir: &Path) -> Result<Status> {
     })
 }
 
-/// A running agent keeps its lock, and one that is starting waits out this moment's hold.
+/// Tests the lock by taking it briefly. An agent that is starting waits that long.
 fn is_locked(pin_dir: &Path) -> io::Result<bool> {
     match File::open(pin_dir)?.try_lock_shared() {
         Ok(()) => Ok(false),
@@ -226,7 +226,7 @@ impl Report for Status {
             writeln!(
                 out,
                 "{name}\t{state}\t{connections}\t{}\t{detail}",
-                cell(open)
+                or_dash(open)
             )?;
         }
 

@@ -16,7 +16,7 @@ use super::{Direction, Effort, Hook};
 use crate::datapath::{PinDir, Program, Programs};
 use crate::network::netlink::{self, Netlink};
 
-/// Ours is told from other filters by this, and so can be replaced in place.
+/// Identifies our filter among others, so that it can be replaced in place.
 const HANDLE: TcHandle = TcHandle {
     major: 0,
     minor: 0xeb9f,
@@ -184,7 +184,7 @@ pub fn filters(
     direction: Direction,
 ) -> io::Result<Vec<Filter>> {
     let found = dump(netlink, &Request::GetTrafficFilter(side(device, direction)))?;
-    // An entry with no handle only heads those of its priority.
+    // An entry with no handle is the header of a priority, not a filter.
     let filters = found
         .iter()
         .filter(|(header, _)| header.handle != TcHandle::UNSPEC);

@@ -50,7 +50,7 @@ impl PinnedLink {
     }
 
     pub fn remove(self) -> Result<()> {
-        // Unpinning alone detaches it only when the kernel gets round to it.
+        // Unpinning alone detaches it only later, from a kernel work queue.
         let remove =
             || sys::detach_link(self.fd.as_fd()).and_then(|()| remove_if_present(&self.path));
         remove().with_context(|| format!("can't remove {}", self.path.display()))

@@ -30,7 +30,7 @@ pub enum Hook {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Direction {
-    /// First, so that nothing is translated that could not be reversed.
+    /// Attached first, so that no request is translated before its reply can be.
     Egress,
     Ingress,
 }
@@ -147,7 +147,7 @@ impl Hooks {
         for hook in pinned_hooks(&pins.links()) {
             links.insert(hook, PinnedLink::open(pins.links().join(hook.name()))?);
         }
-        // No device has this index, which only a kernel with tcx gets as far as noticing.
+        // No device has this index. Only a kernel with tcx fails the query for that reason.
         let trial = sys::create_link(
             programs.fd(Program::Ingress),
             Target::Device(i32::MAX as u32),
@@ -179,7 +179,7 @@ impl Hooks {
         self.inherited.append(&mut self.served);
     }
 
-    /// Whether the device has a program of ours, of any age.
+    /// Whether the device has a program of ours, from this agent or an earlier one.
     fn is_on(&self, device: u32) -> bool {
         device_programs(device).iter().any(|(hook, _)| {
             self.links.contains_key(hook)

@@ -57,7 +57,7 @@ impl Markers {
         })
     }
 
-    /// Marks every UDP flow to a ClusterIP, or straight to a backend.
+    /// Writes a marker for every UDP flow to a ClusterIP, or straight to a backend.
     pub fn mark_all(&self) -> io::Result<()> {
         let words = self.prefilter.entries()?;
         let has = |bit: FilterBit| {

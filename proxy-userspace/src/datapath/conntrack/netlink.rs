@@ -51,7 +51,7 @@ const CTA_PROTOINFO_TCP_STATE: u16 = 1;
 const CTA_PROTOINFO_TCP_FLAGS_ORIGINAL: u16 = 4;
 const CTA_PROTOINFO_TCP_FLAGS_REPLY: u16 = 5;
 const TCP_ESTABLISHED: u8 = 3;
-/// Netfilter missed the handshake, so it knows no window scale to judge segments by.
+/// Netfilter missed the handshake, so it knows no window scale to check segments with.
 const BE_LIBERAL: u8 = 0x08;
 /// Seen a reply, assured and confirmed.
 const STATUS_ESTABLISHED: u32 = 0b1110;

@@ -32,7 +32,7 @@ pub enum Chore {
     Rebind(Box<Maps>),
 }
 
-/// The way to the thread, which ends with the last of these.
+/// A handle to the thread, which ends when the last handle is dropped.
 #[derive(Clone)]
 pub struct Chores(Sender<Chore>);
 
@@ -84,7 +84,7 @@ impl Pass {
 
 struct Worker {
     maps: Maps,
-    /// What is to be looked at a second time, and when.
+    /// The passes to repeat, and when each is due.
     again: Option<(Instant, Pass)>,
     next_recount: Instant,
     last_error: Option<String>,

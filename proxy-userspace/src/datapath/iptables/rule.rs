@@ -121,8 +121,8 @@ impl Edit {
         let remove: Vec<_> = (0..chain.len())
             .filter(|&index| chain[index].our_comment().is_some())
             .collect();
-        // kube-proxy prepends its jump. Whatever has got ahead of that, or of our earlier rules,
-        // was meant to, and stays ahead.
+        // kube-proxy prepends its jump. A rule that is ahead of that jump, or of our earlier rules,
+        // was put there on purpose, and stays ahead.
         let kube_proxys = chain
             .iter()
             .position(|rule| rule.jumps_to.as_deref() == Some("KUBE-FORWARD"));

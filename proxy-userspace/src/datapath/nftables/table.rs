@@ -10,7 +10,7 @@ use crate::network::netlink::{self, Netlink};
 
 pub const TABLE: &str = "ebpf-proxy";
 /// Before Linux 6.9, a table can be safe from others or outlive the agent, but not both.
-/// There, this owned twin stands beside [`TABLE`], and either one serves alone.
+/// There, this owned copy exists beside [`TABLE`], and either can serve alone.
 pub const OWNED_TABLE: &str = "ebpf-proxy-owned";
 
 /// The size of `nfgenmsg`, which comes before a message's attributes.

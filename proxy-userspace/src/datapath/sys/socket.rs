@@ -1,4 +1,4 @@
-//! What only a socket option can tell.
+//! Facts that the kernel gives only through socket options.
 
 use std::io;
 use std::os::fd::AsRawFd;

@@ -22,11 +22,11 @@ pub struct Trial {
 /// Runs a tc program once, and returns its verdict and what it made of `frame`.
 pub fn try_frame(program: BorrowedFd, frame: &[u8], trial: Trial) -> io::Result<(i32, Vec<u8>)> {
     const CHECKSUM_COMPLETE: u32 = 1 << 2;
-    const ROOM_TO_GROW: usize = 256;
+    const SPARE_BYTES: usize = 256;
     // A `__sk_buff` as far as `ifindex`. The kernel takes the rest as zeros.
     let mut context = [0_u32; 11];
     context[9..].copy_from_slice(&[trial.arrival_device, trial.device]);
-    let mut output = vec![0; frame.len() + ROOM_TO_GROW];
+    let mut output = vec![0; frame.len() + SPARE_BYTES];
     // SAFETY: each buffer has the size given, and `test` was the field set.
     let test = unsafe {
         let (result, attr) = bpf(bpf_cmd::BPF_PROG_TEST_RUN, |attr| {

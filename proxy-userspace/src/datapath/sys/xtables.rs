@@ -25,7 +25,7 @@ pub fn replace_legacy_table(
         &address.to_ne_bytes(),
         entries,
     ];
-    // SAFETY: the kernel writes `old_entries` counters at `address`, which has room for them.
+    // SAFETY: the kernel writes `old_entries` counters at `address`, which can hold them.
     unsafe { set(is_v6, SET_REPLACE, &request.concat()) }?;
     Ok(counters)
 }

@@ -16,7 +16,7 @@ use super::failure::Failure;
 use crate::metrics::Metrics;
 use crate::model::{Event, Printable, Resource};
 use crate::source::decode::{Decoded, decode, key, object_id};
-use crate::source::wire::{Header, Identity};
+use crate::source::schema::{Header, Identity};
 
 /// etcd stores no object above 1.5 MiB by default, which is a few times that as JSON.
 const MAX_OBJECT_BYTES: usize = 32 << 20;
@@ -103,7 +103,7 @@ impl BodyReader {
     ) -> Result<T, Failure> {
         loop {
             match parse(&self.buffer) {
-                // Inside a list something always follows a value. Without it, a number may go on.
+                // In a list something always follows a value. Without it, a number may go on.
                 Ok((value, length)) if length < self.buffer.len() => {
                     self.buffer.advance(length);
                     return Ok(value);

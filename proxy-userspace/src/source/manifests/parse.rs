@@ -105,7 +105,7 @@ impl Parser<'_> {
     }
 }
 
-/// Other kinds are skipped in silence, which must not happen to a slip in one of ours.
+/// Other kinds are skipped silently, but a typo in one of our kinds must be reported.
 fn is_misspelt(kind: &str) -> bool {
     let ours = ["Service", "EndpointSlice", "Node", "ServiceCIDR", "List"];
     !kind.bytes().all(|byte| byte.is_ascii_alphanumeric())

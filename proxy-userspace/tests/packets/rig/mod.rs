@@ -11,10 +11,10 @@ mod connection;
 mod namespace;
 mod net;
 mod node;
+mod packet;
 mod service;
 mod tap;
 mod traffic;
-mod wire;
 
 use std::sync::{LazyLock, Mutex, PoisonError};
 
@@ -22,11 +22,11 @@ pub use connection::Connection;
 pub use namespace::{ip, private_pins};
 pub use net::{Net, Port};
 pub use node::{FLOWS, Node, options};
+pub use packet::{ACK, FIN, Kind, Packet, RST, SYN, framed, icmp, ip_packet, new_id};
 pub use proxy_userspace::datapath::Program::{self, Egress, Ingress};
 pub use service::Service;
 pub use tap::Offload;
 pub use traffic::Verdict;
-pub use wire::{ACK, FIN, Kind, Packet, RST, SYN, framed, icmp, ip_packet, new_id};
 
 /// Runs `test` once for each family, on a node with no Service and no flow.
 pub fn each_family(test: impl Fn(&mut Node, Net)) {

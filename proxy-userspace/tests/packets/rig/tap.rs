@@ -10,7 +10,7 @@ use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::stat::{Mode, SFlag, makedev, mknod};
 
 use super::Port;
-use super::wire::{ETHERNET_LEN, framed};
+use super::packet::{ETHERNET_LEN, framed};
 
 const VIRTIO_HEADER_LEN: usize = 10;
 const PATIENCE_MILLIS: u16 = 3000;

@@ -6,7 +6,7 @@ use proxy_userspace::datapath::Program::{Egress, Ingress};
 use proxy_userspace::datapath::sys::{self, Trial};
 use proxy_userspace::datapath::{self, Program};
 
-use super::wire::{ETHERNET_LEN, framed};
+use super::packet::{ETHERNET_LEN, framed};
 use super::{Node, Packet, Port};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

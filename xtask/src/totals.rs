@@ -8,7 +8,7 @@ use std::process::{Command, ExitStatus, Stdio};
 use anyhow::{Context, Result, ensure};
 
 #[derive(Debug, Default, PartialEq)]
-pub struct Tally {
+pub struct Totals {
     pub passed: u64,
     pub failed: u64,
     pub skipped: u64,
@@ -26,7 +26,7 @@ impl fmt::Display for TestsFailed {
 
 impl std::error::Error for TestsFailed {}
 
-impl Tally {
+impl Totals {
     /// Runs `command`, passes its output on, and counts the results in it.
     pub fn watch(&mut self, command: &mut Command) -> Result<ExitStatus> {
         let mut child = command
@@ -72,7 +72,7 @@ impl Tally {
     /// Adds one part of a run. A part that could not run is a failure, and stops no other.
     pub fn add_part(&mut self, part: Result<Self>) {
         match part {
-            Ok(tally) => *self += tally,
+            Ok(totals) => *self += totals,
             Err(error) => {
                 eprintln!("error: {error:#}");
                 self.failed += 1;
@@ -89,7 +89,7 @@ impl Tally {
     }
 }
 
-impl AddAssign for Tally {
+impl AddAssign for Totals {
     fn add_assign(&mut self, other: Self) {
         self.passed += other.passed;
         self.failed += other.failed;
@@ -97,7 +97,7 @@ impl AddAssign for Tally {
     }
 }
 
-impl fmt::Display for Tally {
+impl fmt::Display for Totals {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self {
             passed,
@@ -114,22 +114,22 @@ mod tests {
 
     #[test]
     fn adds_up_closing_lines_and_nothing_else() {
-        let mut tally = Tally::default();
+        let mut totals = Totals::default();
         for line in [
             "test result: ok. 12 passed; 0 failed; 1 ignored; 0 measured; 7 filtered out",
             "a test printed: 99 passed; 99 failed",
             "test result: \x1b[31mFAILED\x1b[0m. 3 passed; 2 failed; 0 ignored; finished in 1s\r",
         ] {
-            tally.count(line);
+            totals.count(line);
         }
-        assert_eq!(tally.to_string(), "15 passed, 2 failed, 1 skipped");
+        assert_eq!(totals.to_string(), "15 passed, 2 failed, 1 skipped");
     }
 
     #[test]
     fn a_harness_that_dies_silently_is_a_failure() {
-        let mut tally = Tally::default();
-        let status = tally.watch(&mut Command::new("false")).unwrap();
-        tally.note_outcome(status.success());
-        assert_eq!(tally.failed, 1);
+        let mut totals = Totals::default();
+        let status = totals.watch(&mut Command::new("false")).unwrap();
+        totals.note_outcome(status.success());
+        assert_eq!(totals.failed, 1);
     }
 }
