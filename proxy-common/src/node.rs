@@ -2,7 +2,6 @@
 
 use crate::flow::Timeouts;
 use crate::net::{Ip, Subnet};
-use crate::policy::Source;
 use crate::service::NodeId;
 use crate::time::{Moment, SECOND};
 
@@ -37,6 +36,16 @@ stored! { 112,
         /// `--tc-lb off`, for the commands. The programs go by [`Device::takes_flows`].
         pub tc_off: u8,
         pub _pad: [u8; 6],
+    }
+}
+
+coded! {
+    /// What local-traffic detection says of a client.
+    pub enum Source {
+        /// No detection is configured for the family.
+        Unknown = 0 as "unknown",
+        Pod = 1 as "pod",
+        NotPod = 2 as "not a pod",
     }
 }
 

@@ -1,18 +1,8 @@
 //! Which backends a client gets, whether its address is kept, and by which path.
 
 use crate::net::{SCTP, TCP};
-use crate::node::Settings;
+use crate::node::{Settings, Source};
 use crate::service::{Frontend, FrontendKey, FrontendKind, Scheduler, Set};
-
-coded! {
-    /// What local-traffic detection says of a client.
-    pub enum Source {
-        /// No detection is configured for the family.
-        Unknown = 0 as "unknown",
-        Pod = 1 as "pod",
-        NotPod = 2 as "not a pod",
-    }
-}
 
 #[derive(Clone, Copy, Debug)]
 pub struct Client {

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result};
 use toolchain::process::run;
 
-use crate::announce;
+use crate::progress::announce;
 use crate::workspace::Workspace;
 
 pub fn kernel_programs(workspace: &Workspace) -> Result<()> {

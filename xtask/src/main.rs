@@ -5,6 +5,7 @@ mod digest;
 mod dist;
 mod host;
 mod lab;
+mod progress;
 mod test;
 mod tools;
 mod totals;
@@ -82,9 +83,4 @@ fn run() -> Result<()> {
         }
         _ => bail!("there is no task {task:?}\n\n{USAGE}"),
     }
-}
-
-/// Says what is being done, apart from the task's own output.
-fn announce(step: &str) {
-    eprintln!("==> {step}");
 }

@@ -5,9 +5,10 @@ use std::ffi::OsStr;
 
 use anyhow::Result;
 
+use crate::progress::announce;
 use crate::totals::Totals;
 use crate::workspace::{TestBinary, Workspace};
-use crate::{announce, host, tools, vm};
+use crate::{host, tools, vm};
 
 /// In the names of tests that mostly wait. An unfiltered run saves them for while the guest is running.
 const WAITING: &str = "waiting::";

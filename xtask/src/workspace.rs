@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 use toolchain::{KernelPrograms, process};
 
-use crate::announce;
+use crate::progress::announce;
 
 pub struct Workspace {
     pub root: PathBuf,

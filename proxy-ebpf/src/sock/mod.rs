@@ -4,8 +4,8 @@
 //! the SYN goes out unchanged, and a later path takes it.
 
 use proxy_common::net::{Ip, TCP, Tuple};
-use proxy_common::node::Settings;
-use proxy_common::policy::{self, Client, Path, Source};
+use proxy_common::node::{Settings, Source};
+use proxy_common::policy::{self, Client, Path};
 use proxy_common::prefilter::FilterBit;
 use proxy_common::report::Outcome;
 use proxy_common::service::{self, Frontend, FrontendKey, PeerSlot};

@@ -2,8 +2,8 @@
 
 use proxy_common::flow::{Flow, Form, Insertion, Place};
 use proxy_common::net::{TCP, Tuple, UDP};
-use proxy_common::node::{Device, Signal};
-use proxy_common::policy::{self, Client, Path, Source};
+use proxy_common::node::{Device, Signal, Source};
+use proxy_common::policy::{self, Client, Path};
 use proxy_common::prefilter::FilterBit;
 use proxy_common::report::Outcome;
 use proxy_common::service::{FrontendKey, Scheduler};

@@ -1,6 +1,7 @@
 //! The operator's commands. They read the kernel's own state, so they need neither the API server
 //! nor the agent.
 
+mod access;
 mod attachments;
 mod catalog;
 mod check;
@@ -17,16 +18,15 @@ mod trace;
 
 use std::io::Write;
 use std::net::IpAddr;
-use std::path::Path;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use clap::{CommandFactory, Parser, Subcommand};
 
+use self::access::{open_maps, require_root};
 use self::output::Output;
 use self::selector::Selector;
 use crate::agent;
 use crate::config::{Config, Flags};
-use crate::datapath::Maps;
 
 /// A Kubernetes service proxy on eBPF. With no command, it runs the agent.
 #[derive(Parser)]
@@ -136,19 +136,6 @@ impl Command {
             }
         }
     }
-}
-
-fn require_root() -> Result<()> {
-    ensure!(
-        nix::unistd::geteuid().is_root(),
-        "this command needs root, to read the kernel's BPF state"
-    );
-    Ok(())
-}
-
-fn open_maps(pin_dir: &Path) -> Result<Maps> {
-    require_root()?;
-    Maps::open(pin_dir)
 }
 
 #[cfg(test)]

@@ -17,6 +17,7 @@ use proxy_common::report::{Decision, Outcome, TRACE_LEASE, TraceLease};
 use proxy_common::service::{FrontendKind, ServicePortId};
 use serde::Serialize;
 
+use super::access::open_maps;
 use super::catalog::{self, address};
 use super::output::{self, Format, Output, or_dash};
 use super::selector::{Label, Selector};
@@ -198,7 +199,7 @@ pub fn run(
     options: &Options,
     Output { format }: Output,
 ) -> Result<()> {
-    let mut maps = super::open_maps(pin_dir)?;
+    let mut maps = open_maps(pin_dir)?;
     let filter = Filter::new(&maps, selector, options.drops)?;
     let lease = Lease::take(&maps)?;
     let ring = MapData::from_fd(maps.trace.fd().try_clone_to_owned()?)?;

@@ -212,7 +212,7 @@ impl Maps {
         let mut flows = 0;
         self.scan_flows(|flow| flows += u64::from(flow.is_live()))?;
         usage.push(("flows", flows, self.flow_table().capacity()));
-        usage.extend(super::conntrack::usage().map(|(entries, most)| ("conntrack", entries, most)));
+        usage.extend(super::sysctl::usage().map(|(entries, most)| ("conntrack", entries, most)));
         Ok(usage)
     }
 }

@@ -17,6 +17,7 @@ mod pins;
 mod programs;
 mod signals;
 pub mod sys;
+mod sysctl;
 pub mod writer;
 
 use nix::time::{ClockId, clock_gettime};

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use prometheus::{HistogramVec, IntCounterVec};
 
-use super::{Registrar, lock};
+use super::registrar::{Registrar, lock};
 
 /// client-go's.
 const BUCKETS: [f64; 12] = [

@@ -2,20 +2,19 @@
 //! ours under `ebpf_proxy_`.
 
 mod api;
+mod registrar;
 mod scraped;
 mod sync;
 #[cfg(test)]
 mod tests;
 
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
-use std::time::{SystemTime, UNIX_EPOCH};
+use std::sync::{Arc, OnceLock};
+use std::time::SystemTime;
 
-use prometheus::core::Collector;
-use prometheus::{
-    HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge, Opts, Registry, TextEncoder,
-};
+use prometheus::{IntCounter, IntCounterVec, IntGauge, TextEncoder};
 
 pub use api::ApiMetrics;
+use registrar::Registrar;
 pub use scraped::{KernelStats, TableUse};
 pub use sync::{SyncKind, SyncMetrics};
 
@@ -114,52 +113,4 @@ impl Metrics {
             .encode_to_string(&families)
             .expect("gathered families have names and samples")
     }
-}
-
-#[derive(Default)]
-struct Registrar(Registry);
-
-impl Registrar {
-    fn add<C: Collector + Clone + 'static>(&self, metric: prometheus::Result<C>) -> C {
-        let metric = metric.expect("metric names are valid constants");
-        self.0
-            .register(Box::new(metric.clone()))
-            .expect("metric names are distinct constants");
-        metric
-    }
-
-    fn counters(&self, name: &str, help: &str, labels: &[&str]) -> IntCounterVec {
-        self.add(IntCounterVec::new(Opts::new(name, help), labels))
-    }
-
-    fn gauges(&self, name: &str, help: &str, labels: &[&str]) -> prometheus::GaugeVec {
-        self.add(prometheus::GaugeVec::new(Opts::new(name, help), labels))
-    }
-
-    fn histograms(
-        &self,
-        name: &str,
-        help: &str,
-        labels: &[&str],
-        buckets: Vec<f64>,
-    ) -> HistogramVec {
-        self.add(HistogramVec::new(
-            HistogramOpts::new(name, help).buckets(buckets),
-            labels,
-        ))
-    }
-
-    fn constant(&self, name: &str, help: &str, value: f64) {
-        self.add(prometheus::Gauge::new(name, help)).set(value);
-    }
-}
-
-fn unix_seconds(time: SystemTime) -> f64 {
-    time.duration_since(UNIX_EPOCH)
-        .unwrap_or_default()
-        .as_secs_f64()
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -6,7 +6,7 @@ use std::time::SystemTime;
 use nix::sys::resource::{Resource, getrlimit};
 use nix::time::{ClockId, clock_gettime};
 
-use super::{Registrar, unix_seconds};
+use super::registrar::{Registrar, unix_seconds};
 
 #[derive(Clone, Debug)]
 pub struct KernelStats {

@@ -7,7 +7,7 @@ use std::time::{Duration, SystemTime};
 
 use prometheus::{GaugeVec, HistogramVec, IntCounter, IntGauge};
 
-use super::{Registrar, lock, unix_seconds};
+use super::registrar::{Registrar, lock, unix_seconds};
 use crate::model::{Changes, Family, Policy, ServiceKey};
 use crate::plan::{FrontendKind, ServicePlan};
 

@@ -3,8 +3,28 @@
 use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 
-use super::{Backend, EndpointExplanation};
-use crate::model::{Endpoint, Family, Name, NodeFacts, ServicePort, Slice};
+use crate::model::{Endpoint, Family, Name, NodeFacts, NodeName, ServicePort, Slice};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Backend {
+    pub address: SocketAddr,
+    pub node: Option<NodeName>,
+    pub local: bool,
+    /// New connections may come here under the Cluster policy.
+    pub in_cluster_set: bool,
+    /// New connections may come here under the Local policy.
+    pub in_local_set: bool,
+    /// UDP flows that are here may stay.
+    pub serving: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct EndpointExplanation {
+    pub address: SocketAddr,
+    pub node: Option<NodeName>,
+    pub cluster_set: Verdict,
+    pub local_set: Verdict,
+}
 
 /// Why an endpoint is in a set, or is not.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

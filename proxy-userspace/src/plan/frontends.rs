@@ -4,8 +4,19 @@ use std::net::{IpAddr, SocketAddr};
 
 use ipnet::IpNet;
 
-use super::{Frontend, FrontendKind, Notice};
-use crate::model::{Family, NodeFacts, Protocol, Service, ServicePort};
+use super::{FrontendKind, Notice};
+use crate::model::{Family, NodeFacts, Policy, Protocol, Service, ServicePort};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Frontend {
+    pub kind: FrontendKind,
+    /// A NodePort has the unspecified IP of its family.
+    pub address: SocketAddr,
+    /// The internal traffic policy for a ClusterIP, and the external one otherwise.
+    pub policy: Policy,
+    /// The clients that may connect. `None` admits all.
+    pub source_ranges: Option<Vec<IpNet>>,
+}
 
 /// A Service with the external addresses that it may have.
 pub(super) struct Addresses<'a> {

@@ -7,16 +7,16 @@ mod notice;
 #[cfg(test)]
 mod tests;
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::IpAddr;
 
-use ipnet::IpNet;
 pub use proxy_common::service::{FrontendKind, Scheduler};
 
 pub use crate::model::{Family, NodeFacts, PerFamily, Policy, Protocol};
-use crate::model::{Model, Name, NodeName, Service, ServiceKey, ServicePort, Slice};
+use crate::model::{Model, Name, Service, ServiceKey, ServicePort, Slice};
 use backends::Selection;
-pub use backends::Verdict;
+pub use backends::{Backend, EndpointExplanation, Verdict};
 use frontends::Addresses;
+pub use frontends::Frontend;
 pub use notice::Notice;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -46,30 +46,6 @@ pub struct PortPlan {
     pub conntrack_only: bool,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Frontend {
-    pub kind: FrontendKind,
-    /// A NodePort has the unspecified IP of its family.
-    pub address: SocketAddr,
-    /// The internal traffic policy for a ClusterIP, and the external one otherwise.
-    pub policy: Policy,
-    /// The clients that may connect. `None` admits all.
-    pub source_ranges: Option<Vec<IpNet>>,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Backend {
-    pub address: SocketAddr,
-    pub node: Option<NodeName>,
-    pub local: bool,
-    /// New connections may come here under the Cluster policy.
-    pub in_cluster_set: bool,
-    /// New connections may come here under the Local policy.
-    pub in_local_set: bool,
-    /// UDP flows that are here may stay.
-    pub serving: bool,
-}
-
 /// A `healthCheckNodePort`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct HealthCheck {
@@ -85,14 +61,6 @@ pub struct PortExplanation {
     pub protocol: Protocol,
     pub family: Family,
     pub endpoints: Vec<EndpointExplanation>,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct EndpointExplanation {
-    pub address: SocketAddr,
-    pub node: Option<NodeName>,
-    pub cluster_set: Verdict,
-    pub local_set: Verdict,
 }
 
 /// The plan of a Service in the model, or `None` if there is no such Service.

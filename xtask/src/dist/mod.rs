@@ -9,8 +9,8 @@ use anyhow::{Result, ensure};
 use toolchain::process;
 
 use self::image::Image;
-use crate::announce;
 use crate::digest::sha256;
+use crate::progress::announce;
 use crate::workspace::Workspace;
 
 const IMAGE_SIZE_LIMIT: u64 = 20_000_000;

@@ -8,7 +8,7 @@ use std::sync::Mutex;
 use anyhow::{Context, Result, ensure};
 use toolchain::process::{capture, which};
 
-use crate::announce;
+use crate::progress::announce;
 
 /// Packages that come with a service, and its name. The lab runs its own copies.
 const SERVICES: [(&str, &str); 2] = [("etcd-server", "etcd"), ("nginx-light", "nginx")];

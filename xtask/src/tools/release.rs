@@ -11,7 +11,8 @@ use toolchain::{cache, conda};
 
 use super::apt;
 use crate::digest::sha256;
-use crate::{announce, host};
+use crate::host;
+use crate::progress::announce;
 
 pub struct Release {
     name: &'static str,

@@ -11,10 +11,10 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use toolchain::process::capture;
 
-use super::Options;
 use super::kernel::{Kernel, Series};
+use super::options::Options;
 use super::qemu::Qemu;
-use crate::announce;
+use crate::progress::announce;
 use crate::totals::Totals;
 
 const INIT: &str = include_str!("init.sh");

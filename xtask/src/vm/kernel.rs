@@ -9,7 +9,7 @@ use anyhow::{Context, Result, bail};
 use toolchain::cache;
 use toolchain::process::capture;
 
-use crate::announce;
+use crate::progress::announce;
 use crate::tools::{self, apt};
 
 /// What the guest must load before it can see this machine's files.

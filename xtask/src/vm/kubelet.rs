@@ -5,14 +5,16 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use toolchain::cache;
 
-use super::Options;
 use super::guest::Guest;
 use super::kernel::Kernel;
+use super::options::Options;
 use crate::dist::image::{self, Image};
+use crate::progress::announce;
+use crate::totals::Totals;
 use crate::tools::{self, apt};
 use crate::totals::Totals;
 use crate::workspace::Workspace;
-use crate::{announce, dist, host};
+use crate::{dist, host};
 
 pub fn run(workspace: &Workspace, options: &Options) -> Result<Totals> {
     host::require_fit("vm --kubelet")?;

@@ -3,6 +3,7 @@
 mod guest;
 mod kernel;
 mod kubelet;
+mod options;
 mod qemu;
 
 use std::env;
@@ -10,10 +11,12 @@ use std::ffi::OsStr;
 use std::path::Path;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 
 use self::guest::{Guest, Job};
 use self::kernel::Series;
+use self::options::Options;
+use crate::totals::Totals;
 use crate::tools;
 use crate::totals::Totals;
 use crate::workspace::{TestBinary, Workspace};
@@ -33,62 +36,6 @@ const WITHOUT_KUBE_PROXY: [&str; 2] = ["--skip", "kube_proxy"];
 /// The commands read hooks differently where there is no tcx.
 const COMMAND_TESTS: &str = "commands";
 const WITHOUT_API: &str = "manifests/";
-
-#[derive(Debug, PartialEq)]
-struct Options {
-    series: Series,
-    accelerator: String,
-    timeout: Duration,
-    /// A tap device in this network namespace, for the guest's `eth0`.
-    tap: Option<String>,
-    kubelet: bool,
-    /// The only test binary to run. `command` is then its arguments.
-    test: Option<String>,
-    command: Vec<String>,
-}
-
-impl Default for Options {
-    fn default() -> Self {
-        Self {
-            series: Series::OLDEST,
-            // Emulation works everywhere. Within another guest, KVM often does not.
-            accelerator: "tcg".to_owned(),
-            timeout: Duration::from_secs(1800),
-            tap: None,
-            kubelet: false,
-            test: None,
-            command: Vec::new(),
-        }
-    }
-}
-
-impl Options {
-    fn parse(args: &[String]) -> Result<Self> {
-        let mut options = Self::default();
-        let mut args = args.iter();
-        while let Some(flag) = args.next() {
-            let mut value = || args.next().with_context(|| format!("{flag} needs a value"));
-            match flag.as_str() {
-                "--kernel" => options.series = value()?.parse()?,
-                "--accel" => options.accelerator.clone_from(value()?),
-                "--tap" => options.tap = Some(value()?.clone()),
-                "--test" => options.test = Some(value()?.clone()),
-                "--kubelet" => options.kubelet = true,
-                "--timeout" => {
-                    let seconds = value()?.parse().context("--timeout takes seconds")?;
-                    options.timeout = Duration::from_secs(seconds);
-                }
-                "--" => options.command = args.by_ref().cloned().collect(),
-                _ => bail!("`cargo xtask vm` has no option {flag:?}: a command goes after `--`"),
-            }
-        }
-        ensure!(
-            !options.kubelet || options.command.is_empty() && options.test.is_none(),
-            "--kubelet runs its own test, and takes no command"
-        );
-        Ok(options)
-    }
-}
 
 pub fn run(workspace: &Workspace, args: &[String]) -> Result<()> {
     let options = Options::parse(args)?;
@@ -222,35 +169,4 @@ fn job(workspace: &Workspace, path: &OsStr) -> Job {
     job.export("PATH", path);
     job.export("EBPF_PROXY_BIN", Path::new(&agent).as_os_str());
     job
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn parse(line: &str) -> Result<Options> {
-        Options::parse(&Vec::from_iter(line.split(' ').map(str::to_owned)))
-    }
-
-    #[test]
-    fn flags_after_the_dashes_belong_to_the_command() {
-        let options = parse("--kernel 6.12 -- ls --kernel -- x").unwrap();
-        assert_eq!(options.series.to_string(), "6.12");
-        assert_eq!(options.command, ["ls", "--kernel", "--", "x"]);
-    }
-
-    #[test]
-    fn a_wrong_option_names_the_cause() {
-        for (line, cause) in [
-            ("--kernel 5.4", "6.1 or 6.12"),
-            ("--kernel", "needs a value"),
-            ("--timeout soon", "takes seconds"),
-            ("--kubelet -- ls", "takes no command"),
-            ("--kubelet --test guests", "runs its own test"),
-            ("uname", "after `--`"),
-        ] {
-            let error = parse(line).unwrap_err().to_string();
-            assert!(error.contains(cause), "{line}: {error}");
-        }
-    }
 }

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use toolchain::cache;
 use toolchain::process::which;
 
-use crate::announce;
+use crate::progress::announce;
 use crate::tools::apt;
 
 const PROGRAM: &str = "qemu-system-x86_64";

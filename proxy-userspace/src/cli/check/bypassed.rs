@@ -10,7 +10,7 @@ use std::path::Path;
 use anyhow::Result;
 use proxy_common::service::FrontendKind;
 
-use super::Finding;
+use super::finding::Finding;
 use super::rulesets::{Action, Chain, PREROUTING, Rule};
 use crate::cli::catalog;
 use crate::cli::output::some_of;

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::Result;
 
-use super::Finding;
+use super::finding::Finding;
 use crate::agent::host;
 use crate::cli::devices;
 use crate::cli::output::some_of;

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::Finding;
+use super::finding::Finding;
 use super::rulesets::{self, Chain, FORWARD};
 use crate::cli::output::some_of;
 use crate::config::Config;

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use anyhow::Result;
 
-use super::Finding;
+use super::finding::Finding;
 use crate::agent::host;
 use crate::cli::attachments;
 use crate::cli::output::some_of;

@@ -2,6 +2,7 @@
 
 mod bypassed;
 mod conntrack;
+mod finding;
 mod firewall;
 mod machine;
 mod neighbours;
@@ -13,48 +14,9 @@ use std::io::{self, Write};
 use anyhow::{Result, anyhow, ensure};
 use serde::Serialize;
 
+use self::finding::{Finding, Level};
 use super::output::Report;
 use crate::config::Config;
-use crate::model::Printable;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "lowercase")]
-enum Level {
-    Ok,
-    /// It serves, but some traffic may not behave as under kube-proxy.
-    Warn,
-    /// It can't serve.
-    Fail,
-}
-
-#[derive(Debug, Serialize)]
-struct Finding {
-    result: Level,
-    detail: String,
-    remedy: Option<String>,
-}
-
-impl Finding {
-    fn new(result: Level, detail: &str, remedy: Option<String>) -> Self {
-        Self {
-            result,
-            detail: Printable(detail).to_string(),
-            remedy,
-        }
-    }
-
-    fn ok(detail: impl AsRef<str>) -> Self {
-        Self::new(Level::Ok, detail.as_ref(), None)
-    }
-
-    fn warn(detail: impl AsRef<str>, remedy: impl Into<String>) -> Self {
-        Self::new(Level::Warn, detail.as_ref(), Some(remedy.into()))
-    }
-
-    fn fail(detail: impl AsRef<str>, remedy: impl Into<String>) -> Self {
-        Self::new(Level::Fail, detail.as_ref(), Some(remedy.into()))
-    }
-}
 
 #[derive(Serialize)]
 struct Row {

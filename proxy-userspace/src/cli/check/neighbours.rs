@@ -5,7 +5,7 @@ use std::os::fd::AsFd;
 
 use anyhow::Result;
 
-use super::Finding;
+use super::finding::Finding;
 use crate::cli::attachments::{self, Foreign, PodDevice, SOCKET_PROGRAMS};
 use crate::cli::devices::Devices;
 use crate::cli::output::some_of;

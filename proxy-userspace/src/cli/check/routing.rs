@@ -6,7 +6,7 @@ use std::net::IpAddr;
 
 use anyhow::{Context, Result};
 
-use super::Finding;
+use super::finding::Finding;
 use crate::cli::devices::Devices;
 use crate::cli::output::some_of;
 use crate::cli::route;

@@ -3,8 +3,8 @@
 use std::net::IpAddr;
 
 use anyhow::Result;
-use proxy_common::node::Settings;
-use proxy_common::policy::{self, Source};
+use proxy_common::node::{Settings, Source};
+use proxy_common::policy;
 
 use crate::cli::devices::Devices;
 use crate::datapath::Maps;

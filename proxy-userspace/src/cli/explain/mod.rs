@@ -19,6 +19,7 @@ use serde::Serialize;
 use self::client::{Client, Place};
 use self::endpoints::Endpoint;
 use self::path::{Attempt, Paths, Skipped};
+use super::access::open_maps;
 use super::catalog::{self, Port};
 use super::output::{Report, or_dash};
 use super::selector::{Label, Selector};
@@ -62,7 +63,7 @@ struct Explainer<'a> {
 }
 
 pub fn read(pin_dir: &Path, selector: &Selector, from: Option<IpAddr>) -> Result<Explanation> {
-    let maps = super::open_maps(pin_dir)?;
+    let maps = open_maps(pin_dir)?;
     let mut ports = catalog::ports(&maps, Some(selector))?;
     let from = from.map(|ip| ip.to_canonical());
     let explainer = Explainer {

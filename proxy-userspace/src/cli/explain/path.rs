@@ -6,8 +6,8 @@ use std::net::SocketAddr;
 use std::path::Path as Folder;
 
 use anyhow::Result;
-use proxy_common::node::{Settings, Signal};
-use proxy_common::policy::{self, Obstacle, Path, Source};
+use proxy_common::node::{Settings, Signal, Source};
+use proxy_common::policy::{self, Obstacle, Path};
 use proxy_common::service::{Frontend, FrontendKey};
 use serde::Serialize;
 

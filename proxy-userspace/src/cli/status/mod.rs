@@ -13,6 +13,7 @@ use proxy_common::report::Outcome;
 use serde::Serialize;
 
 use self::paths::PathStatus;
+use super::access::open_maps;
 use super::attachments::{self, PodDevice, SOCKET_PROGRAMS};
 use super::catalog;
 use super::devices::Devices;
@@ -67,7 +68,7 @@ struct Table {
 }
 
 pub fn read(pin_dir: &Path) -> Result<Status> {
-    let maps = super::open_maps(pin_dir)?;
+    let maps = open_maps(pin_dir)?;
     let running = is_locked(pin_dir).context("can't tell whether an agent is running")?;
     let mut agent = Agent {
         running,

@@ -12,7 +12,7 @@ use netlink_packet_route::tc::{
     TcAttribute, TcBpfFlags, TcFilterBpfOption, TcHandle, TcHeader, TcMessage, TcOption,
 };
 
-use super::{Direction, Effort, Hook};
+use super::hook::{Direction, Effort, Hook};
 use crate::datapath::{PinDir, Program, Programs};
 use crate::network::netlink::{self, Netlink};
 

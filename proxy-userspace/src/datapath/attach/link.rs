@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 
-use super::Effort;
+use super::hook::Effort;
 use crate::datapath::{PinDir, Program, Programs, remove_if_present, sys};
 
 /// The agent holds the link too, so losing the pin doesn't detach it.

@@ -2,112 +2,26 @@
 
 pub mod clsact;
 mod follower;
+mod hook;
 mod link;
 mod neighbours;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
 
 pub use follower::{Follower, Report, TcPath};
+pub use hook::{Direction, Hook, device_programs, pinned_hooks};
 
+use self::hook::{CONNECT, Effort, NAME_PEER};
 use self::link::PinnedLink;
 use crate::datapath::cgroup::Cgroup;
 use crate::datapath::sys::{self, AttachType, Target};
 use crate::datapath::{PinDir, Program, Programs};
 use crate::network::Network;
 use crate::network::netlink::Netlink;
-
-/// A place where a program runs.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Hook {
-    Socket(Program),
-    Device(u32, Direction),
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Direction {
-    /// Attached first, so that no request is translated before its reply can be.
-    Egress,
-    Ingress,
-}
-
-impl Direction {
-    pub const BOTH: [Self; 2] = [Self::Egress, Self::Ingress];
-
-    const fn program(self) -> Program {
-        match self {
-            Self::Egress => Program::Egress,
-            Self::Ingress => Program::Ingress,
-        }
-    }
-}
-
-const CONNECT: [Program; 2] = [Program::Connect4, Program::Connect6];
-/// These serve the sockets that `connect` has changed, for as long as they live.
-const NAME_PEER: [Program; 3] = [Program::Peer4, Program::Peer6, Program::Release];
-
-impl Hook {
-    /// The name of its link's pin.
-    pub fn name(self) -> String {
-        match self {
-            Self::Socket(program) => program.name().trim_start_matches("proxy_").to_owned(),
-            Self::Device(index, Direction::Ingress) => format!("{index}_ingress"),
-            Self::Device(index, Direction::Egress) => format!("{index}_egress"),
-        }
-    }
-
-    fn from_name(name: &str) -> Option<Self> {
-        let device = name
-            .split_once('_')
-            .and_then(|(index, _)| index.parse().ok());
-        let devices = device.into_iter().flat_map(|index| {
-            [Direction::Ingress, Direction::Egress].map(|direction| Self::Device(index, direction))
-        });
-        CONNECT
-            .into_iter()
-            .chain(NAME_PEER)
-            .map(Self::Socket)
-            .chain(devices)
-            .find(|hook| hook.name() == name)
-    }
-
-    pub fn attach_type(self) -> AttachType {
-        match self {
-            Self::Socket(Program::Connect4) => AttachType::BPF_CGROUP_INET4_CONNECT,
-            Self::Socket(Program::Connect6) => AttachType::BPF_CGROUP_INET6_CONNECT,
-            Self::Socket(Program::Peer4) => AttachType::BPF_CGROUP_INET4_GETPEERNAME,
-            Self::Socket(Program::Release) => AttachType::BPF_CGROUP_INET_SOCK_RELEASE,
-            Self::Socket(_) => AttachType::BPF_CGROUP_INET6_GETPEERNAME,
-            Self::Device(_, Direction::Ingress) => AttachType::BPF_TCX_INGRESS,
-            Self::Device(_, Direction::Egress) => AttachType::BPF_TCX_EGRESS,
-        }
-    }
-}
-
-/// The two hooks of a pod's device, each with its program.
-pub fn device_programs(device: u32) -> [(Hook, Program); 2] {
-    Direction::BOTH.map(|direction| (Hook::Device(device, direction), direction.program()))
-}
-
-/// The hooks that have a link pinned in `folder`.
-pub fn pinned_hooks(folder: &std::path::Path) -> BTreeSet<Hook> {
-    let names = fs::read_dir(folder).into_iter().flatten().flatten();
-    names
-        .filter_map(|entry| Hook::from_name(entry.file_name().to_str()?))
-        .collect()
-}
-
-/// What it took to put a program on its hook.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Effort {
-    Nothing,
-    Pinned,
-    Attached,
-}
 
 /// The result of one round of [`Hooks::reconcile`].
 #[derive(Debug, Default)]

@@ -4,12 +4,11 @@ mod frontends;
 mod loads;
 mod markers;
 mod netlink;
-mod parameters;
 mod stale;
 mod worker;
 
 pub use self::frontends::Frontends;
 pub use self::markers::{Markers, Marking};
 pub use self::netlink::{Conntrack, Entry, Translation};
-pub use self::parameters::{parameter, usage};
 pub use self::worker::{Chore, Chores};
+pub use super::sysctl::{parameter, usage};

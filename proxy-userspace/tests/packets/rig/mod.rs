@@ -25,7 +25,6 @@ pub use node::{FLOWS, Node, options};
 pub use packet::{ACK, FIN, Kind, Packet, RST, SYN, framed, icmp, ip_packet, new_id};
 pub use proxy_userspace::datapath::Program::{self, Egress, Ingress};
 pub use service::Service;
-pub use tap::Offload;
 pub use traffic::Verdict;
 
 /// Runs `test` once for each family, on a node with no Service and no flow.

@@ -8,14 +8,23 @@ use etherparse::{
     IpHeaders, IpNumber, Ipv4Header, Ipv6Header, PacketBuilder, PacketBuilderStep, TcpHeader,
 };
 
-use super::Offload;
-
 pub const FIN: u8 = 1;
 pub const SYN: u8 = 2;
 pub const RST: u8 = 4;
 pub const ACK: u8 = 16;
 pub const ETHERNET_LEN: usize = 14;
 const FRAGMENT: u8 = 44;
+
+/// Work that a sender has left for a device to do.
+#[derive(Clone, Copy, Debug)]
+pub struct Offload {
+    /// Where the transport header is in the IP packet.
+    pub transport: usize,
+    /// Where the checksum is in that header.
+    pub field: usize,
+    /// If not zero, the TCP payload is to be cut into pieces of this size.
+    pub segment_size: usize,
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {

@@ -10,21 +10,10 @@ use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::stat::{Mode, SFlag, makedev, mknod};
 
 use super::Port;
-use super::packet::{ETHERNET_LEN, framed};
+use super::packet::{ETHERNET_LEN, Offload, framed};
 
 const VIRTIO_HEADER_LEN: usize = 10;
 const PATIENCE_MILLIS: u16 = 3000;
-
-/// Work that a sender has left for a device to do.
-#[derive(Clone, Copy, Debug)]
-pub struct Offload {
-    /// Where the transport header is in the IP packet.
-    pub transport: usize,
-    /// Where the checksum is in that header.
-    pub field: usize,
-    /// If not zero, the TCP payload is to be cut into pieces of this size.
-    pub segment_size: usize,
-}
 
 pub struct Tap {
     file: File,

@@ -3,7 +3,9 @@
 use std::collections::HashMap;
 use std::io;
 
-use super::{Action, Chain, Rule, action_of_target, addresses, destination_ports, is_kube_proxys};
+use super::chain::{
+    Action, Chain, Rule, action_of_target, addresses, destination_ports, is_kube_proxys,
+};
 use crate::datapath::iptables::table::{self, Entry, Table};
 use crate::model::Family;
 

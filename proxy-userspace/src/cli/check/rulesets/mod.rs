@@ -1,71 +1,14 @@
 //! Reading other programs' netfilter rules, with neither `nft` nor `iptables` at hand.
 
+mod chain;
 mod legacy;
 mod nft;
 
-use std::net::IpAddr;
-use std::ops::RangeInclusive;
-
 use anyhow::{Context, Result};
-use ipnet::IpNet;
 
+pub use self::chain::{Action, Chain, FORWARD, PREROUTING, Rule, is_kube_proxys};
 use crate::datapath::iptables::{listing, table};
 use crate::model::Family;
-
-pub const PREROUTING: u32 = 0;
-pub const FORWARD: u32 = 2;
-
-#[derive(Debug, Default)]
-pub struct Chain {
-    /// Such as `nftables ip` or `iptables-legacy`.
-    pub system: &'static str,
-    pub table: String,
-    pub name: String,
-    /// Where netfilter itself calls it to filter packets.
-    pub filters_at: Option<u32>,
-    pub drops_by_default: bool,
-    /// Not read for kube-proxy's chains, which can be very many.
-    pub rules: Vec<Rule>,
-}
-
-/// As much of a rule as tells whether it redirects or blocks a Service's address.
-#[derive(Debug, Default)]
-pub struct Rule {
-    /// Empty unless the rule asks for certain destinations.
-    pub destinations: Vec<RangeInclusive<IpAddr>>,
-    pub ports: Option<RangeInclusive<u16>>,
-    pub action: Option<Action>,
-    pub jumps_to: Option<String>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Action {
-    Dnat,
-    /// Drop or reject.
-    Block,
-}
-
-impl Chain {
-    pub fn title(&self) -> String {
-        format!("{} {} {}", self.system, self.table, self.name)
-    }
-}
-
-/// The kubelet has chains that start with `KUBE-` too.
-pub fn is_kube_proxys(table: &str, chain: &str) -> bool {
-    const PREFIXES: [&str; 8] = [
-        "SERVICES",
-        "NODEPORTS",
-        "FORWARD",
-        "SVC-",
-        "SVL-",
-        "SEP-",
-        "EXT-",
-        "FW-",
-    ];
-    let rest = chain.strip_prefix("KUBE-").unwrap_or_default();
-    table == "kube-proxy" || PREFIXES.iter().any(|prefix| rest.starts_with(prefix))
-}
 
 /// Every chain but our own.
 pub fn chains() -> Result<Vec<Chain>> {
@@ -80,29 +23,4 @@ pub fn chains() -> Result<Vec<Chain>> {
         }
     }
     Ok(chains)
-}
-
-/// The range that a `tcp` or `udp` match gives with `--dport`, unless that is negated.
-fn destination_ports(name: &str, data: &[u8]) -> Option<RangeInclusive<u16>> {
-    const NOT_DESTINATION: u8 = 2;
-    // `struct xt_tcp` and `struct xt_udp` start with the source's range and the destination's.
-    let inversions = match name {
-        "tcp" => data.get(11)?,
-        "udp" => data.get(8)?,
-        _ => return None,
-    };
-    let [first, last]: [u16; 2] = bytemuck::pod_read_unaligned(&data[4..8]);
-    (inversions & NOT_DESTINATION == 0).then_some(first..=last)
-}
-
-fn action_of_target(name: &str) -> Option<Action> {
-    match name {
-        "DNAT" | "REDIRECT" => Some(Action::Dnat),
-        "REJECT" => Some(Action::Block),
-        _ => None,
-    }
-}
-
-fn addresses(range: IpNet) -> RangeInclusive<IpAddr> {
-    range.network()..=range.broadcast()
 }

@@ -4,7 +4,9 @@ use std::io;
 use std::net::IpAddr;
 use std::ops::RangeInclusive;
 
-use super::{Action, Chain, Rule, action_of_target, addresses, destination_ports, is_kube_proxys};
+use super::chain::{
+    Action, Chain, Rule, action_of_target, addresses, destination_ports, is_kube_proxys,
+};
 use crate::datapath::iptables::listing::{self, Expression, Interval};
 use crate::datapath::iptables::table::masked_range;
 use crate::network::netlink::{Netlink, text};

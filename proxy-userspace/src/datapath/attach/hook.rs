@@ -1,0 +1,96 @@
+//! The places where the programs run.
+
+use std::collections::BTreeSet;
+use std::fs;
+
+use crate::datapath::Program;
+use crate::datapath::sys::AttachType;
+
+/// A place where a program runs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Hook {
+    Socket(Program),
+    Device(u32, Direction),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Direction {
+    /// First, so that nothing is translated that could not be reversed.
+    Egress,
+    Ingress,
+}
+
+impl Direction {
+    pub const BOTH: [Self; 2] = [Self::Egress, Self::Ingress];
+
+    pub(super) const fn program(self) -> Program {
+        match self {
+            Self::Egress => Program::Egress,
+            Self::Ingress => Program::Ingress,
+        }
+    }
+}
+
+pub(super) const CONNECT: [Program; 2] = [Program::Connect4, Program::Connect6];
+
+/// These serve the sockets that `connect` has changed, for as long as they live.
+pub(super) const NAME_PEER: [Program; 3] = [Program::Peer4, Program::Peer6, Program::Release];
+
+impl Hook {
+    /// The name of its link's pin.
+    pub fn name(self) -> String {
+        match self {
+            Self::Socket(program) => program.name().trim_start_matches("proxy_").to_owned(),
+            Self::Device(index, Direction::Ingress) => format!("{index}_ingress"),
+            Self::Device(index, Direction::Egress) => format!("{index}_egress"),
+        }
+    }
+
+    fn from_name(name: &str) -> Option<Self> {
+        let device = name
+            .split_once('_')
+            .and_then(|(index, _)| index.parse().ok());
+        let devices = device.into_iter().flat_map(|index| {
+            [Direction::Ingress, Direction::Egress].map(|direction| Self::Device(index, direction))
+        });
+        CONNECT
+            .into_iter()
+            .chain(NAME_PEER)
+            .map(Self::Socket)
+            .chain(devices)
+            .find(|hook| hook.name() == name)
+    }
+
+    pub fn attach_type(self) -> AttachType {
+        match self {
+            Self::Socket(Program::Connect4) => AttachType::BPF_CGROUP_INET4_CONNECT,
+            Self::Socket(Program::Connect6) => AttachType::BPF_CGROUP_INET6_CONNECT,
+            Self::Socket(Program::Peer4) => AttachType::BPF_CGROUP_INET4_GETPEERNAME,
+            Self::Socket(Program::Release) => AttachType::BPF_CGROUP_INET_SOCK_RELEASE,
+            Self::Socket(_) => AttachType::BPF_CGROUP_INET6_GETPEERNAME,
+            Self::Device(_, Direction::Ingress) => AttachType::BPF_TCX_INGRESS,
+            Self::Device(_, Direction::Egress) => AttachType::BPF_TCX_EGRESS,
+        }
+    }
+}
+
+/// The two hooks of a pod's device, each with its program.
+pub fn device_programs(device: u32) -> [(Hook, Program); 2] {
+    Direction::BOTH.map(|direction| (Hook::Device(device, direction), direction.program()))
+}
+
+/// The hooks that have a link pinned in `folder`.
+pub fn pinned_hooks(folder: &std::path::Path) -> BTreeSet<Hook> {
+    let names = fs::read_dir(folder).into_iter().flatten().flatten();
+    names
+        .filter_map(|entry| Hook::from_name(entry.file_name().to_str()?))
+        .collect()
+}
+
+/// What it took to put a program on its hook.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Effort {
+    Nothing,
+    Pinned,
+    Attached,
+}
