@@ -1,20 +1,16 @@
-//! Checksums of files.
+//! SHA-256 checksums, in lower-case hexadecimal.
 
-use std::fs::File;
+use std::fs;
 use std::path::Path;
-use std::process::Command;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
+use ring::digest::{SHA256, digest};
 
-/// The SHA-256 of `file`, in lower-case hexadecimal.
-pub fn sha256(file: &Path) -> Result<String> {
-    let contents = File::open(file).with_context(|| format!("cannot read {}", file.display()))?;
-    // coreutils is many times faster than a crate in this unoptimised program.
-    let output = Command::new("sha256sum")
-        .stdin(contents)
-        .output()
-        .context("cannot run sha256sum")?;
-    ensure!(output.status.success(), "sha256sum failed");
-    let line = String::from_utf8(output.stdout)?;
-    Ok(line.chars().take_while(char::is_ascii_hexdigit).collect())
+pub fn sha256(bytes: &[u8]) -> String {
+    hex::encode(digest(&SHA256, bytes))
+}
+
+pub fn sha256_of_file(file: &Path) -> Result<String> {
+    let bytes = fs::read(file).with_context(|| format!("cannot read {}", file.display()))?;
+    Ok(sha256(&bytes))
 }

@@ -1,5 +1,6 @@
 //! Builds, tests and measures ebpf-proxy.
 
+mod archive;
 mod compile;
 mod digest;
 mod dist;

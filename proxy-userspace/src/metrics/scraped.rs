@@ -1,10 +1,9 @@
 //! Values that are read at each scrape.
 
-use std::fs;
 use std::time::SystemTime;
 
 use nix::sys::resource::{Resource, getrlimit};
-use nix::time::{ClockId, clock_gettime};
+use procfs::process::Process;
 
 use super::registrar::{Registrar, unix_seconds};
 
@@ -83,19 +82,30 @@ pub(super) fn process(registry: &Registrar, started: SystemTime) {
         "When the agent started.",
         unix_seconds(started),
     );
-    if let Ok(time) = clock_gettime(ClockId::CLOCK_PROCESS_CPUTIME_ID) {
+    // The `prometheus` crate's own collector rounds CPU time down to whole seconds, in which an
+    // idle agent's rate would be lost.
+    let Ok(process) = Process::myself() else {
+        return;
+    };
+    if let Ok(stat) = process.stat() {
         let cpu = registry.add(prometheus::Counter::new(
             "process_cpu_seconds_total",
             "User and system CPU time.",
         ));
-        cpu.inc_by(std::time::Duration::from(time).as_secs_f64());
-    }
-    if let Ok(descriptors) = fs::read_dir("/proc/self/fd") {
+        cpu.inc_by((stat.utime + stat.stime) as f64 / procfs::ticks_per_second() as f64);
         registry.constant(
-            "process_open_fds",
-            "Open file descriptors.",
-            descriptors.count() as f64,
+            "process_resident_memory_bytes",
+            "Resident memory, without the kernel's tables.",
+            (stat.rss * procfs::page_size()) as f64,
         );
+        registry.constant(
+            "process_virtual_memory_bytes",
+            "Virtual memory.",
+            stat.vsize as f64,
+        );
+    }
+    if let Ok(count) = process.fd_count() {
+        registry.constant("process_open_fds", "Open file descriptors.", count as f64);
     }
     if let Ok((limit, _)) = getrlimit(Resource::RLIMIT_NOFILE) {
         registry.constant(
@@ -103,20 +113,5 @@ pub(super) fn process(registry: &Registrar, started: SystemTime) {
             "The limit on open file descriptors.",
             limit as f64,
         );
-    }
-    let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
-    for (field, name, help) in [
-        (
-            "VmRSS:",
-            "process_resident_memory_bytes",
-            "Resident memory, without the kernel's tables.",
-        ),
-        ("VmSize:", "process_virtual_memory_bytes", "Virtual memory."),
-    ] {
-        let line = status.lines().find_map(|line| line.strip_prefix(field));
-        if let Some(kib) = line.and_then(|line| line.split_whitespace().next()?.parse::<f64>().ok())
-        {
-            registry.constant(name, help, kib * 1024.0);
-        }
     }
 }

@@ -98,7 +98,16 @@ fn the_kernel_is_read_at_each_scrape_and_every_metric_is_documented() {
         value(&metrics, "ebpf_proxy_table_entries{table=\"flows\"}"),
         3.0
     );
-    assert!(value(&metrics, "process_resident_memory_bytes") > 1e6);
+    for (series, least) in [
+        ("process_cpu_seconds_total", 0.0),
+        ("process_max_fds", 3.0),
+        ("process_open_fds", 3.0),
+        ("process_resident_memory_bytes", 1e6),
+        ("process_start_time_seconds", 1e9),
+        ("process_virtual_memory_bytes", 1e6),
+    ] {
+        assert!(value(&metrics, series) >= least, "{series}");
+    }
 
     metrics.api.contact();
     metrics.api.request("api:6443", None, Duration::ZERO);

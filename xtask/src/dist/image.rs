@@ -1,14 +1,12 @@
 //! An OCI image archive of one layer. The same binary always gives the same bytes.
 
 use std::fs;
-use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
-use std::process::Command;
 
 use anyhow::{Context, Result};
 use serde_json::{Value, json};
-use toolchain::process::capture;
 
+use crate::archive::{EXECUTABLE, Files, READABLE, gzip, tar};
 use crate::digest::sha256;
 use crate::host;
 
@@ -42,55 +40,48 @@ impl Image {
 }
 
 pub fn write(image: &Image, archive: &Path) -> Result<()> {
-    let scratch = tempfile::tempdir()?;
-    let (files, layout) = (scratch.path().join("files"), scratch.path().join("layout"));
-    fs::create_dir_all(layout.join("blobs/sha256"))?;
-
-    place(&image.program.0, &files.join(image.program.1), 0o755)?;
-    for (source, path) in &image.files {
-        place(source, &files.join(path), 0o644)?;
+    let mut files = Files::new();
+    let others = image.files.iter().map(|file| (file, READABLE));
+    for ((source, place), mode) in others.chain([(&image.program, EXECUTABLE)]) {
+        let contents =
+            fs::read(source).with_context(|| format!("cannot read {}", source.display()))?;
+        files.insert(place.into(), (mode, contents));
     }
-    let layer_tar = scratch.path().join("layer.tar");
-    tar(&files, &layer_tar)?;
-    let diff_id = format!("sha256:{}", sha256(&layer_tar)?);
-    capture(
-        Command::new("gzip")
-            .args(["--best", "--no-name"])
-            .arg(&layer_tar),
-    )?;
-    let layer = add_blob(
-        &layout,
-        "layer.v1.tar+gzip",
-        &layer_tar.with_extension("tar.gz"),
-    )?;
+    let layer = tar(&files)?;
+    let config = config(image, &format!("sha256:{}", sha256(&layer)))?;
 
-    let config = add_json(&layout, "config.v1+json", &config(image, &diff_id)?)?;
+    let mut layout = Files::new();
+    let layer = add_blob(&mut layout, "layer.v1.tar+gzip", gzip(&layer)?);
+    let config = add_blob(&mut layout, "config.v1+json", config.to_string().into());
     let manifest = json!({
         "schemaVersion": 2,
         "mediaType": media_type("manifest.v1+json"),
         "config": config,
         "layers": [layer],
     });
-    let mut manifest = add_json(&layout, "manifest.v1+json", &manifest)?;
+    let mut manifest = add_blob(&mut layout, "manifest.v1+json", manifest.to_string().into());
     manifest["annotations"] = json!({
         "io.containerd.image.name": image.name,
         "org.opencontainers.image.ref.name": image.name,
     });
 
-    let index = json!({"schemaVersion": 2, "manifests": [manifest]});
     // Docker reads this one in place of the index.
     let docker_index = json!([{
         "RepoTags": [image.name],
         "Config": blob_path(&config),
         "Layers": [blob_path(&layer)],
     }]);
-    fs::write(layout.join("index.json"), index.to_string())?;
-    fs::write(layout.join("manifest.json"), docker_index.to_string())?;
-    fs::write(
-        layout.join("oci-layout"),
-        r#"{"imageLayoutVersion":"1.0.0"}"#,
-    )?;
-    tar(&layout, archive)
+    for (name, document) in [
+        (
+            "index.json",
+            json!({"schemaVersion": 2, "manifests": [manifest]}),
+        ),
+        ("manifest.json", docker_index),
+        ("oci-layout", json!({"imageLayoutVersion": "1.0.0"})),
+    ] {
+        layout.insert(name.into(), (READABLE, document.to_string().into()));
+    }
+    fs::write(archive, tar(&layout)?).with_context(|| format!("cannot write {}", archive.display()))
 }
 
 fn config(image: &Image, diff_id: &str) -> Result<Value> {
@@ -106,54 +97,15 @@ fn config(image: &Image, diff_id: &str) -> Result<Value> {
     }))
 }
 
-fn place(source: &Path, destination: &Path, mode: u32) -> Result<()> {
-    fs::create_dir_all(destination.parent().context("no folder to put it in")?)?;
-    fs::copy(source, destination).with_context(|| format!("cannot copy {}", source.display()))?;
-    Ok(fs::set_permissions(
-        destination,
-        fs::Permissions::from_mode(mode),
-    )?)
-}
-
-/// Leaves out everything that depends on who ran it, and when.
-fn tar(dir: &Path, archive: &Path) -> Result<()> {
-    let mut entries = fs::read_dir(dir)?
-        .map(|entry| Ok(entry?.file_name()))
-        .collect::<Result<Vec<_>>>()?;
-    entries.sort();
-    capture(
-        Command::new("tar")
-            .args(["--create", "--format=ustar", "--sort=name", "--mtime=@0"])
-            .args([
-                "--owner=0",
-                "--group=0",
-                "--numeric-owner",
-                "--mode=u=rwX,go=rX,a-s",
-            ])
-            .arg("--file")
-            .arg(archive)
-            .arg("--directory")
-            .arg(dir)
-            .args(entries),
-    )
-    .map(drop)
-}
-
-/// Moves `file` into the layout, and returns its descriptor.
-fn add_blob(layout: &Path, kind: &str, file: &Path) -> Result<Value> {
+/// Returns the blob's descriptor.
+fn add_blob(layout: &mut Files, kind: &str, blob: Vec<u8>) -> Value {
     let descriptor = json!({
         "mediaType": media_type(kind),
-        "digest": format!("sha256:{}", sha256(file)?),
-        "size": file.metadata()?.len(),
+        "digest": format!("sha256:{}", sha256(&blob)),
+        "size": blob.len(),
     });
-    fs::rename(file, layout.join(blob_path(&descriptor)))?;
-    Ok(descriptor)
-}
-
-fn add_json(layout: &Path, kind: &str, document: &Value) -> Result<Value> {
-    let file = layout.join("unnamed");
-    fs::write(&file, document.to_string())?;
-    add_blob(layout, kind, &file)
+    layout.insert(blob_path(&descriptor).into(), (READABLE, blob));
+    descriptor
 }
 
 fn media_type(kind: &str) -> String {
@@ -167,7 +119,12 @@ fn blob_path(descriptor: &Value) -> String {
 
 #[cfg(test)]
 mod tests {
+    use std::process::Command;
+
+    use toolchain::process::capture;
+
     use super::*;
+    use crate::digest::sha256_of_file;
 
     fn pack(dir: &Path, name: &str) -> Result<PathBuf> {
         let (binary, archive) = (dir.join("binary"), dir.join(name));
@@ -189,7 +146,10 @@ mod tests {
             |file: &Path| capture(Command::new("tar").arg("xf").arg(file).current_dir(dir));
         let follow = |descriptor: &Value| {
             let blob = dir.join(blob_path(descriptor));
-            assert_eq!(descriptor["digest"], format!("sha256:{}", sha256(&blob)?));
+            assert_eq!(
+                descriptor["digest"],
+                format!("sha256:{}", sha256_of_file(&blob)?)
+            );
             assert_eq!(descriptor["size"], blob.metadata()?.len());
             anyhow::Ok(blob)
         };
@@ -201,7 +161,7 @@ mod tests {
         let config = read_json(&follow(&manifest["config"])?)?;
         fs::copy(follow(&manifest["layers"][0])?, dir.join("layer.gz"))?;
         capture(Command::new("gunzip").arg(dir.join("layer.gz")))?;
-        let diff_id = format!("sha256:{}", sha256(&dir.join("layer"))?);
+        let diff_id = format!("sha256:{}", sha256_of_file(&dir.join("layer"))?);
         assert_eq!(config["rootfs"]["diff_ids"], json!([diff_id]));
 
         unpack(&dir.join("layer"))?;
@@ -219,7 +179,10 @@ mod tests {
         let first = pack(dir.path(), "first.tar")?;
         // Archives keep times in whole seconds.
         std::thread::sleep(std::time::Duration::from_millis(1100));
-        assert_eq!(sha256(&first)?, sha256(&pack(dir.path(), "second.tar")?)?);
+        assert_eq!(
+            sha256_of_file(&first)?,
+            sha256_of_file(&pack(dir.path(), "second.tar")?)?
+        );
         Ok(())
     }
 

@@ -9,7 +9,7 @@ use anyhow::{Result, ensure};
 use toolchain::process;
 
 use self::image::Image;
-use crate::digest::sha256;
+use crate::digest::sha256_of_file;
 use crate::progress::announce;
 use crate::workspace::Workspace;
 
@@ -39,7 +39,7 @@ pub fn build(workspace: &Workspace) -> Result<PathBuf> {
     let mut checksums = String::new();
     for file in [&binary, &archive] {
         let name = file.strip_prefix(&dir)?.display();
-        checksums += &format!("{}  {name}\n", sha256(file)?);
+        checksums += &format!("{}  {name}\n", sha256_of_file(file)?);
         report(file)?;
     }
     fs::write(dir.join("SHA256SUMS"), checksums)?;

@@ -1,6 +1,8 @@
 //! Other people's programs that the tests run, and where missing ones come from.
 
 pub mod apt;
+mod download;
+mod https;
 mod release;
 
 use std::ffi::OsString;
@@ -80,7 +82,6 @@ pub fn provide(needs: &[&[Tool]]) -> Result<OsString> {
     let mut dirs = usual_dirs();
     let tools = || needs.iter().copied().flatten();
 
-    // First, because downloading a release takes curl.
     let packages: Vec<_> = tools()
         .filter(|tool| !tool.is_in(&dirs))
         .filter_map(|tool| match tool.source {

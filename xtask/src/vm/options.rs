@@ -23,7 +23,7 @@ impl Default for Options {
     fn default() -> Self {
         Self {
             series: Series::OLDEST,
-            // Emulation works everywhere. Inside another guest, KVM often does not.
+            // Emulation works everywhere. Within another guest, KVM often does not.
             accelerator: "tcg".to_owned(),
             timeout: Duration::from_secs(1800),
             tap: None,

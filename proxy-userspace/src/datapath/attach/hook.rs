@@ -15,7 +15,7 @@ pub enum Hook {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Direction {
-    /// First, so that nothing is translated that could not be reversed.
+    /// Attached first, so that no request is translated before its reply can be.
     Egress,
     Ingress,
 }
