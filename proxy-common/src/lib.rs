@@ -11,6 +11,7 @@ mod layout;
 
 pub mod checksum;
 pub mod flow;
+pub mod hashing;
 pub mod kernel;
 pub mod net;
 pub mod node;

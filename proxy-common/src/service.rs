@@ -1,6 +1,6 @@
 //! Services as the kernel sees them: frontends that lead to sets of backends.
 
-use crate::net::{Ip, mix};
+use crate::net::Ip;
 use crate::time::Moment;
 
 stored! { 8,
@@ -78,7 +78,7 @@ coded! {
     pub enum Set {
         Cluster = 0 as "cluster",
         Local = 1 as "local",
-        /// Stands in for `Cluster` while nodes are ejected.
+        /// Stands in for `Cluster` while nodes are ejected. Its label is a released JSON value.
         Failover = 2 as "detour",
     }
 }
@@ -164,7 +164,9 @@ stored! { 40,
         pub scheduler: u8,
         /// The Service is annotated to take the conntrack path, after the node's own NAT rules.
         pub conntrack_only: u8,
-        pub _pad: [u8; 4],
+        /// The [digest](crate::hashing::set_digest) of the set whose hash results the programs
+        /// may cache, or zero if there is none.
+        pub hash_digest: u32,
     }
 }
 
@@ -382,25 +384,4 @@ impl PortName {
             .map_or("", |chunk| chunk.valid());
         text.trim_end_matches('\0')
     }
-}
-
-/// The most backends that a scheduler compares for one connection.
-pub const COMPARED_BACKENDS: u32 = 32;
-
-/// The number of buckets that consistent hashing sorts clients into.
-pub const HASH_BUCKETS: u32 = 16_381;
-
-#[inline(always)]
-pub fn hash_bucket(client: Ip) -> u32 {
-    (mix(client.hash_with(0)) >> 32) as u32 % HASH_BUCKETS
-}
-
-/// A bucket belongs to the backend that scores highest for it. The kernel
-/// scores small sets on the spot; for larger ones the agent stores each
-/// bucket's winner. Both agree, so crossing that size moves no extra client.
-#[inline(always)]
-pub fn hash_score(bucket: u32, (address, port): (Ip, u16)) -> u64 {
-    mix(mix(
-        address.hash_with(port.into()) ^ mix(u64::from(bucket) + 1)
-    ))
 }

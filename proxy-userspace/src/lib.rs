@@ -9,7 +9,7 @@ pub mod config;
 pub mod datapath;
 mod document;
 mod heap;
-pub mod http;
+mod http;
 pub mod logging;
 pub mod metrics;
 pub mod model;

@@ -119,7 +119,7 @@ pub const ALL: &[Fault] = &[
     ),
     fault(
         "churn",
-        "100 endpoint changes a second among 10,000 Services",
+        "100 endpoint changes a second among 10,000 Services, and while the tables grow",
         pressure::churn,
     ),
     fault(

@@ -158,23 +158,50 @@ fn overflow(testbed: &Testbed) -> Result<Vec<Result<()>>> {
 
 /// kube-proxy is left out: it takes minutes to load this many Services.
 pub fn churn(setup: &Setup) -> Result<Vec<Finding>> {
-    const LASTS: Duration = Duration::from_secs(4);
     let testbed = Testbed::ours_alone(setup)?;
     testbed.cluster.add_filler(10_000)?;
     testbed.launch(&[], &[])?;
     let mut web = testbed.web()?;
-    let results = testbed.under_load("4 s of churn", &web.cluster_ip(80), || {
-        let pause = Duration::from_millis(10);
-        let ((), changes) = testbed.churning(&mut web, pause, || {
-            thread::sleep(LASTS);
+    let mut churn_during = |case, story: &dyn Fn() -> Result<()>| {
+        let results = testbed.under_load(case, &web.cluster_ip(80), || {
+            let ((), changes) = testbed.churning(&mut web, Duration::from_millis(10), story)?;
+            let targets = web.cluster_ip(80);
+            testbed.each(|side, _| Ok((changes, side.client.reaches(&targets, &testbed.backends))))
+        })?;
+        anyhow::Ok(check_sides(results, |finding, (changes, converged)| {
+            finding.require_no_failure();
+            finding.require(converged.map(drop));
+            finding.notes.push(format!("{changes} changes"));
+        }))
+    };
+    let mut findings = churn_during("4 s of churn", &|| {
+        thread::sleep(Duration::from_secs(4));
+        Ok(())
+    })?;
+    findings.extend(churn_during("tables grow", &|| outgrow_tables(&testbed))?);
+    Ok(findings)
+}
+
+/// Adds Services until the first `services` and `backends` maps can't hold them.
+fn outgrow_tables(testbed: &Testbed) -> Result<()> {
+    testbed.cluster.add_filler(6_500)?;
+    let grown = |_: &_, node: &Node| {
+        within(RECOVERY, || {
+            for (table, first_size) in [("services", 1 << 14), ("backends", 1 << 16)] {
+                let series = format!("ebpf_proxy_table_entries{{table=\"{table}\"}}");
+                let entries = node.metric(&series)?;
+                ensure!(
+                    entries > f64::from(first_size),
+                    "`{table}` has only {entries} entries"
+                );
+            }
             Ok(())
         })?;
-        let targets = web.cluster_ip(80);
-        testbed.each(|side, _| Ok((changes, side.client.reaches(&targets, &testbed.backends))))
-    })?;
-    Ok(check_sides(results, |finding, (changes, converged)| {
-        finding.require_no_failure();
-        finding.require(converged.map(drop));
-        finding.notes.push(format!("{changes} changes"));
-    }))
+        // A repair would mean that a larger table had missed a write.
+        let audits = node.metric("ebpf_proxy_audits_total")?;
+        let repairs = node.metric("ebpf_proxy_repairs_total{kind=\"map_entry\"}")?;
+        ensure!(repairs == 0.0, "{audits} audits repaired {repairs} entries");
+        Ok(())
+    };
+    testbed.each(grown).map(drop)
 }

@@ -31,11 +31,14 @@ pub struct NodeUnderTest {
     /// The first is on this node.
     backends: Vec<Backend>,
     quiet_backend: QuietBackend,
+    _hashed_backends: Vec<Backend>,
     web: Spec,
     local: Spec,
     quiet: Spec,
     pub sticky: Spec,
     pub hashed: Spec,
+    /// Pin layout 1 stores the hash of a set this large as a table.
+    pub hashed_large: Spec,
     pub cluster: Cluster,
 }
 
@@ -54,6 +57,9 @@ impl NodeUnderTest {
             on.backend(name)
         })?;
         let quiet_backend = QuietBackend::start(other.pod("quiet")?)?;
+        let many = (9000..9036).zip(backends.iter().cycle());
+        let many = many.map(|(port, host)| host.serve(&format!("port-{port}"), port));
+        let many = many.collect::<Result<Vec<_>>>()?;
         let service = |name, edit: &dyn Fn(&mut Spec) -> &mut Spec| {
             let service =
                 cluster.service_nowait(name, |s| edit(s.kind(Kind::NodePort).backends(&backends)));
@@ -70,6 +76,11 @@ impl NodeUnderTest {
             hashed: service("hashed", &|s| {
                 s.annotation("ebpf-proxy/scheduler", "maglev")
             })?,
+            hashed_large: service("hashed-large", &|s| {
+                s.annotation("ebpf-proxy/scheduler", "maglev")
+                    .backends(&many)
+            })?,
+            _hashed_backends: many,
             backends,
             quiet_backend,
             cluster,

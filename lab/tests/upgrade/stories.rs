@@ -100,7 +100,9 @@ fn upgrade_by(plan: &Plan, start_new: impl FnOnce(&Node) -> Result<()>) -> Resul
     let test = NodeUnderTest::start(plan, Source::Manifests, plan.release())?;
     let node = test.node();
     ensure!(layout(node)? == 1, "the release does not have pin layout 1");
-    let (sticky, hashed) = (test.choices(&test.sticky)?, test.choices(&test.hashed)?);
+    let sticky = test.choices(&test.sticky)?;
+    let hashed = [&test.hashed, &test.hashed_large];
+    let hashed_before = [test.choices(hashed[0])?, test.choices(hashed[1])?];
     let old_programs = attached_programs(node)?;
 
     test.unnoticed(Kept::Flows, || {
@@ -114,10 +116,14 @@ fn upgrade_by(plan: &Plan, start_new: impl FnOnce(&Node) -> Result<()>) -> Resul
     let left = &attached_programs(node)? & &old_programs;
     ensure!(left.is_empty(), "the release's programs {left:?} are left");
     (test.choices(&test.sticky)?.are_those_of(&sticky)).context("affinity was lost")?;
-    (test.choices(&test.hashed)?.are_those_of(&hashed)).context("the hash changed")?;
-    // A node that builds its own table must agree with one that still runs the release.
-    test.follows_a_change(&test.hashed)?;
-    (test.choices(&test.hashed)?.are_those_of(&hashed)).context("a rebuilt hash differs")
+    for (service, before) in hashed.into_iter().zip(&hashed_before) {
+        (test.choices(service)?.are_those_of(before)).context("the hash changed")?;
+        // A node that writes the set afresh must agree with one that still runs the release.
+        test.follows_a_change(service)?;
+        (test.choices(service)?.are_those_of(before))
+            .context("a rewritten set hashes otherwise")?;
+    }
+    Ok(())
 }
 
 /// The node goes from the release to kube-proxy, with only this build's `cleanup` at hand.

@@ -4,6 +4,7 @@
 mod affinity;
 mod choice;
 pub mod frontend;
+mod hashing;
 pub mod scheduler;
 
 use proxy_common::node::Signal;

@@ -3,17 +3,17 @@
 use aya_ebpf::btf_maps::Array;
 use aya_ebpf::macros::btf_map;
 use proxy_common::net::{Ip, mix};
-use proxy_common::service::{
-    Backend, BackendKey, COMPARED_BACKENDS, MemberKey, Scheduler, ServicePortId, hash_bucket,
-    hash_score,
-};
+use proxy_common::service::{MemberKey, Scheduler, ServicePortId};
 
 use super::choice::Choice;
-use crate::maps::{BACKENDS, LOADS};
+use super::hashing;
+use crate::maps::LOADS;
 use crate::sys;
 use crate::sys::map::{Entries, Slots};
-use crate::sys::shared::{Shared, read_barrier};
+use crate::sys::shared::Shared;
 
+/// The most backends that least-connection compares for one connection.
+const COMPARED_BACKENDS: u32 = 32;
 const RETURNED_PICKS: u32 = 64;
 
 /// See [`put_back`]. Each word is a hash of the set in its high half, and a slot.
@@ -46,15 +46,6 @@ fn take_returned(choice: &Choice) -> Option<u32> {
 }
 
 #[inline(always)]
-fn backend_in(choice: &Choice, slot: u32) -> Option<Backend> {
-    let service_port = choice.frontend.service_port;
-    let stored = BACKENDS.entry(BackendKey::new(service_port, choice.set(), slot))?;
-    let backend = stored.read();
-    read_barrier();
-    (stored.read().tag == Backend::tag_of(service_port)).then_some(backend)
-}
-
-#[inline(always)]
 fn counter(key: MemberKey) -> Option<Shared<u32>> {
     Some(LOADS.entry(key)?.field(|load| &load.connections))
 }
@@ -68,54 +59,38 @@ subprogram!(
             (_, Scheduler::Random) => sys::random(),
             (_, Scheduler::RoundRobin) => counter(MemberKey::turns(choice.frontend.service_port))
                 .map_or_else(sys::random, |turns| turns.add(1)),
-            (_, Scheduler::Maglev) if slots > COMPARED_BACKENDS => {
-                hash_bucket(choice.decision.tuple.source)
-            }
-            (_, Scheduler::Maglev | Scheduler::LeastConnection) => {
-                return compare_backends(choice, slots);
-            }
+            (_, Scheduler::LeastConnection) => return least_loaded(choice, slots),
+            (_, Scheduler::Maglev) => return hashing::choose(choice),
         };
-        let Some(slot) = position.checked_rem(slots) else {
-            return false;
-        };
-        let Some(backend) = backend_in(choice, slot) else {
-            return false;
-        };
-        (choice.slot, choice.decision.backend) = (slot, backend);
-        true
+        (position.checked_rem(slots)).is_some_and(|slot| choice.take_slot(slot))
     }
 );
 
-/// Takes the best of a run of slots. It starts anywhere, to spread ties.
+/// Takes the least loaded of a run of slots. It starts anywhere, to spread ties.
 #[inline(always)]
-fn compare_backends(choice: &mut Choice, slots: u32) -> bool {
+fn least_loaded(choice: &mut Choice, slots: u32) -> bool {
     let Some(first) = sys::random().checked_rem(slots) else {
         return false;
     };
-    let mut best_score = 0;
+    let mut least = u64::MAX;
     for step in 0..COMPARED_BACKENDS {
         if step >= slots {
             break;
         }
-        consider_backend(choice, (first + step) % slots, &mut best_score);
+        compare_load(choice, (first + step) % slots, &mut least);
     }
-    best_score != 0
+    least != u64::MAX
 }
 
 subprogram!(
-    fn consider_backend(choice: &mut Choice, slot: u32, best_score: &mut u64) -> () {
-        let Some(backend) = backend_in(choice, slot) else {
+    fn compare_load(choice: &mut Choice, slot: u32, least: &mut u64) -> () {
+        let Some(backend) = choice.backend_in(slot) else {
             return;
         };
-        let score = if choice.frontend.scheduler() == Scheduler::Maglev {
-            let bucket = hash_bucket(choice.decision.tuple.source);
-            hash_score(bucket, backend.endpoint()).max(1)
-        } else {
-            let key = MemberKey::new(choice.frontend.service_port, backend.endpoint());
-            u64::MAX - u64::from(counter(key).map_or(0, Shared::<u32>::load))
-        };
-        if score > *best_score {
-            (*best_score, choice.slot, choice.decision.backend) = (score, slot, backend);
+        let key = MemberKey::new(choice.frontend.service_port, backend.endpoint());
+        let load = counter(key).map_or(0, Shared::<u32>::load).into();
+        if load < *least {
+            (*least, choice.slot, choice.decision.backend) = (load, slot, backend);
         }
     }
 );

@@ -12,7 +12,10 @@ use proxy_common::policy::Path;
 use proxy_common::report::Outcome;
 use tokio::sync::watch;
 
+use super::audit::{AuditedMaps, Auditor, Findings};
+use super::growth::{Growth, Holders, Progress};
 use super::host;
+use super::job::Job;
 use crate::config::{Config, SocketLb};
 use crate::datapath::attach::{Follower, Hooks, Report, TcPath};
 use crate::datapath::cgroup::Cgroup;
@@ -25,30 +28,38 @@ use crate::metrics::{KernelStats, Metrics, TableUse};
 use crate::model::NodeFacts;
 use crate::network::Network;
 
-/// A full audit waits this many times as long as the last one took, so it
-/// costs a fixed share of a core at any size.
-const AUDIT_REST: u32 = 600;
 const SWEEP_INTERVAL: Duration = Duration::from_secs(10);
-/// How long to wait after a table has failed to grow.
-const GROWTH_REST: Duration = Duration::from_secs(30);
 
 pub struct Kernel {
     pub writer: Writer,
     pub datapath: Datapath,
     /// Why the socket hooks have no cgroup, if they need one.
     pub cgroup_error: Option<String>,
-    pub nftables: Keeper,
+    pub nftables: Arc<Keeper>,
     _forward_chain: Option<ForwardKeeper>,
     chores: Chores,
     pins: Arc<PinDir>,
-    options: LoadOptions,
-    follower: Follower,
     settings: Cache<u32, Settings>,
     addresses: Cache<Ip, NodeAddress>,
+    auditor: Auditor,
+    growth: Growth,
     metrics: Arc<Metrics>,
-    next_audit: Instant,
     next_sweep: Instant,
-    next_growth: Instant,
+}
+
+/// The result of work on another thread.
+pub enum Finished {
+    Audit(Findings),
+    GrowthStep(Progress),
+}
+
+/// Whether a Service's entries fit in the tables.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Fit {
+    Now,
+    /// A table is growing. Ask again when it has.
+    Later,
+    Never(Shortfall),
 }
 
 impl Kernel {
@@ -77,7 +88,6 @@ impl Kernel {
                 backends: config.max_backends,
                 flows: config.max_flows,
             },
-            grow: None,
             settings: host::settings(config, None, earlier.as_ref())?,
             log: config.datapath_log,
         };
@@ -122,23 +132,26 @@ impl Kernel {
                 .and_then(|maps| stats(&maps, limits))
                 .ok()
         });
-        let now = Instant::now();
+        let holders = Holders {
+            pins: pins.clone(),
+            nftables: Arc::new(nftables),
+            follower: Arc::new(follower),
+            chores: chores.clone(),
+        };
         let kernel = Self {
             writer: Writer::new(Tables::adopt(&maps).context("can't read the pinned Services")?),
             settings: Cache::adopt(maps.settings)?,
             addresses: Cache::adopt(maps.node_addrs)?,
             datapath,
             cgroup_error,
-            nftables,
+            nftables: holders.nftables.clone(),
             _forward_chain: forward_chain,
             chores,
             pins,
-            options,
-            follower,
+            auditor: Auditor::new(metrics.clone()),
+            growth: Growth::new(holders, limits, options.log),
             metrics,
-            next_audit: now + Duration::from_millis(500),
-            next_sweep: now + SWEEP_INTERVAL,
-            next_growth: now,
+            next_sweep: Instant::now() + SWEEP_INTERVAL,
         };
         Ok((kernel, reports))
     }
@@ -150,8 +163,8 @@ impl Kernel {
         facts: &NodeFacts,
         network: &Network,
     ) -> Result<Vec<IpAddr>> {
-        self.options.settings = host::settings(config, Some(facts), None)?;
-        self.settings.put(0, self.options.settings)?;
+        self.settings
+            .put(0, host::settings(config, Some(facts), None)?)?;
         let mut addresses = BTreeMap::<Ip, NodeAddress>::new();
         for address in &network.addresses {
             let entry = addresses.entry(address.ip.into()).or_default();
@@ -191,88 +204,98 @@ impl Kernel {
         Ok(self.datapath.maps.signals().advance_epoch()?)
     }
 
-    /// Grows the tables until `rows` fit, or returns the one that can't grow.
-    pub fn make_capacity(&mut self, rows: &ServiceRows) -> Option<Shortfall> {
-        while let Some(shortfall @ Shortfall { table, needed }) = self.writer.shortfall(rows) {
-            let Some(size) = self
-                .options
-                .limits
-                .grown(table, needed)
-                .filter(|_| Instant::now() >= self.next_growth)
-            else {
-                return Some(shortfall);
-            };
-            tracing::info!("growing the table `{}` to {size} entries", table.name());
-            if let Err(error) = self.reload(&LoadOptions {
-                grow: Some((table, size)),
-                ..self.options.clone()
-            }) {
-                tracing::error!("can't grow the table `{}`: {error:#}", table.name());
-                self.next_growth = Instant::now() + GROWTH_REST;
-                return Some(shortfall);
+    /// Says whether `rows` fit, and starts to grow a table that is too small for them.
+    pub fn fit(&mut self, rows: &ServiceRows) -> Fit {
+        let Some(shortfall @ Shortfall { table, needed }) = self.writer.shortfall(rows) else {
+            return Fit::Now;
+        };
+        if self.growth.is_possible(table, needed) {
+            self.growth
+                .start(Some((table, needed)), &mut self.writer, &self.datapath);
+            if self.growth.is_running() {
+                return Fit::Later;
             }
         }
-        None
+        Fit::Never(shortfall)
     }
 
-    fn reload(&mut self, options: &LoadOptions) -> Result<()> {
-        self.restore_pins()?;
-        self.datapath = Datapath::load(&self.pins, options)?;
-        self.writer.tables.rebind(&self.datapath.maps);
-        self.chores
-            .send(Chore::Rebind(self.datapath.maps.clone().into()));
-        self.nftables.switch(self.datapath.programs.clone());
-        self.follower.switch(self.datapath.programs.clone())?;
-        self.datapath.finish_switch(&self.pins)
+    /// The same, but it waits for the tables to grow. Only for use before the agent is ready.
+    pub fn wait_for_fit(&mut self, rows: &ServiceRows) -> Fit {
+        loop {
+            match self.fit(rows) {
+                Fit::Later => {
+                    let progress = futures::executor::block_on(self.growth.progress());
+                    self.growth
+                        .advance(progress, &mut self.writer.tables, &mut self.datapath);
+                }
+                fit => return fit,
+            }
+        }
     }
 
-    /// Finds and repairs what others have done to the maps, and does the tidying that is due.
+    pub fn is_growing(&self) -> bool {
+        self.growth.is_running()
+    }
+
+    /// Looks quickly for damage to the maps, and starts the slower work that is due.
     pub fn check(&mut self) -> Result<()> {
         if let Some(log) = &mut self.datapath.log {
             log.flush();
         }
-        let started = Instant::now();
-        if started >= self.next_audit || !self.writer.tables.spot_check()? {
-            self.audit().context("can't check the maps")?;
-            self.next_audit =
-                Instant::now() + (started.elapsed() * AUDIT_REST).min(Duration::from_secs(30));
-        }
-        if started >= self.next_sweep {
-            self.next_sweep = started + SWEEP_INTERVAL;
+        self.growth.start(None, &mut self.writer, &self.datapath);
+        if Instant::now() >= self.next_sweep {
+            self.next_sweep = Instant::now() + SWEEP_INTERVAL;
             self.writer.pack();
-            crate::heap::release_freed_memory();
             let maps = self.datapath.maps.clone();
-            tokio::task::spawn_blocking(move || {
-                maps.sweep_affinity()
-                    .inspect_err(|error| tracing::warn!("can't sweep the affinity table: {error}"))
-            });
+            Job::start("sweep", move || {
+                if let Err(error) = maps.sweep_affinity() {
+                    tracing::warn!("can't sweep the affinity table: {error}");
+                }
+                crate::heap::release_freed_memory();
+            })?;
+        }
+        self.with_auditor(Auditor::check)
+    }
+
+    /// Resolves when work on another thread ends. Pass the result to [`Self::conclude`].
+    pub async fn finished(&mut self) -> Finished {
+        tokio::select! {
+            findings = self.auditor.findings() => Finished::Audit(findings),
+            progress = self.growth.progress() => Finished::GrowthStep(progress),
+        }
+    }
+
+    pub fn conclude(&mut self, finished: Finished) -> Result<()> {
+        match finished {
+            Finished::GrowthStep(progress) => {
+                self.growth
+                    .advance(progress, &mut self.writer.tables, &mut self.datapath)
+            }
+            Finished::Audit(findings) => {
+                self.with_auditor(|auditor, maps| auditor.conclude(findings, maps))?;
+                self.writer.tables.tidy_prefilter()?;
+                for name in self.pins.restore(&self.datapath.maps)? {
+                    self.metrics.note_repairs("pin", name, 1);
+                }
+            }
         }
         Ok(())
     }
 
-    fn audit(&mut self) -> Result<()> {
-        self.restore_pins()?;
-        let mut repairs = vec![
-            ("settings", self.settings.audit()?),
-            ("node_addrs", self.addresses.audit()?),
+    /// `act` returns whether it repaired anything.
+    fn with_auditor(
+        &mut self,
+        act: impl FnOnce(&mut Auditor, AuditedMaps) -> std::io::Result<bool>,
+    ) -> Result<()> {
+        let mut maps: AuditedMaps = vec![
+            ("settings", &mut self.settings),
+            ("node_addrs", &mut self.addresses),
         ];
-        repairs.extend(self.writer.tables.audit()?);
-        self.writer.tables.tidy_prefilter()?;
-        for (map, entries) in &repairs {
-            self.metrics.note_repairs("map_entry", map, *entries);
-        }
-        if repairs.iter().any(|(_, entries)| *entries > 0) {
+        maps.extend(self.writer.tables.audited());
+        if act(&mut self.auditor, maps).context("can't check the maps")? {
             // Flows that began meanwhile went by the wrong entries.
             self.recheck_flows()?;
         }
-        Ok(())
-    }
-
-    fn restore_pins(&self) -> Result<()> {
-        self.pins
-            .restore(&self.datapath.maps)?
-            .into_iter()
-            .for_each(|name| self.metrics.note_repairs("pin", name, 1));
         Ok(())
     }
 }

@@ -1,6 +1,12 @@
 //! The agent: one loop from the source's events to the kernel's maps.
+//!
+//! The loop only does work that follows from a change. Everything that takes longer in a larger
+//! cluster, or waits on the kernel, has another thread.
 
+mod audit;
+mod growth;
 pub(crate) mod host;
+mod job;
 mod kernel;
 mod probe;
 mod ranges;
@@ -15,6 +21,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{mpsc, watch};
 use tokio::time::{Interval, MissedTickBehavior};
 
+use self::job::Job;
 use self::kernel::Kernel;
 use self::services::Services;
 use crate::admin;
@@ -22,7 +29,7 @@ use crate::config::Config;
 use crate::datapath::attach::{self, Report};
 use crate::datapath::{self, Layout1, Maps, PinDir, handover, iptables, nftables};
 use crate::heap;
-use crate::http::{self, Health, HealthCheckPorts};
+use crate::http::{self, Health};
 use crate::metrics::{Metrics, SyncKind};
 use crate::model::{Event, Model};
 use crate::outlier::{self, Ejector};
@@ -45,25 +52,25 @@ pub async fn run(config: Config) -> Result<()> {
     let metrics = Metrics::new();
     let health = Health::new(&config, &[FIRST_SYNC, DATAPATH, HOOKS]);
     let mut source = source::start(&config, metrics.clone()).await?;
-    let _servers = http::serve(&config, &health, &metrics)?;
+    let servers = http::serve(&config, &health, &metrics)?;
     host::tune(&config);
     let mut stop = Box::pin(stop_request(&config)?);
 
     // The first lists download while the programs load.
     let mut model = Model::new(config.node_facts());
-    let mut starting = tokio::task::spawn_blocking({
+    let mut starting = Job::start("load", {
         let (config, metrics) = (config.clone(), metrics.clone());
         move || Kernel::start(&config, pins, metrics)
-    });
+    })?;
     let (kernel, reports) = loop {
         tokio::select! {
-            started = &mut starting => break started??,
+            started = starting.result() => break started?,
             received = receive(&mut source.events, &mut model) => received?,
         }
     };
 
     let mut agent = Agent {
-        services: Services::new(metrics.clone(), HealthCheckPorts::new(health.clone())),
+        services: Services::new(metrics.clone(), servers.health_check_ports()),
         config,
         model,
         kernel,
@@ -93,6 +100,7 @@ pub async fn run(config: Config) -> Result<()> {
             Some(finding) = OptionFuture::from(agent.ejector.as_mut().map(Ejector::finding)) => {
                 agent.with_ejector(|ejector, model| ejector.conclude(finding, model))
             }
+            finished = agent.kernel.finished() => agent.kernel.conclude(finished).and(agent.sync()),
             changed = agent.reports.changed() => {
                 changed.context("the device follower has stopped")?;
                 agent.on_network();
@@ -245,8 +253,8 @@ impl Agent {
         self.sync_services()?;
         self.ranges_are_stale |= self.model.take_ranges_changed();
         if self.has_synced && self.ranges_are_stale {
-            ranges::write(&self.model, &mut self.kernel, self.config.is_nftables_mode)?;
-            self.ranges_are_stale = false;
+            self.ranges_are_stale =
+                !ranges::write(&self.model, &mut self.kernel, self.config.is_nftables_mode)?;
         }
         Ok(())
     }
@@ -257,7 +265,7 @@ impl Agent {
             || (self.has_synced
                 && !self.node_is_stale
                 && !self.model.has_dirty()
-                && !self.services.has_backlog())
+                && !self.services.has_backlog(&self.kernel))
         {
             return Ok(());
         }
@@ -281,9 +289,9 @@ impl Agent {
                 &mut self.model,
             )?);
         }
-        let written =
-            self.services
-                .write_changed(&mut self.model, &mut self.kernel, !self.has_synced);
+        let written = self
+            .services
+            .write_changed(&mut self.model, &mut self.kernel);
         self.kernel.tell_flows()?;
         written?;
         self.node_is_stale = false;

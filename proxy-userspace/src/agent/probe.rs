@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use socket2::{Domain, Socket, Type};
 
-use super::kernel::Kernel;
+use super::kernel::{Fit, Kernel};
 use crate::config::{Config, SocketLb};
 use crate::datapath::writer::ServiceRows;
 use crate::model::{Family, Name, ServiceKey};
@@ -30,8 +30,8 @@ pub fn prove(kernel: &mut Kernel, config: &Config) -> Result<()> {
     let key = ServiceKey::new("ebpf-proxy", "(readiness probe)");
     let rows = ServiceRows::new(&key, &plan(listener.local_addr()?), None);
     ensure!(
-        kernel.make_capacity(&rows).is_none(),
-        "the tables have no room for the probe's Service"
+        kernel.wait_for_fit(&rows) == Fit::Now,
+        "the tables have no capacity for the probe's Service"
     );
 
     let takes_socket_path = config.socket_lb != SocketLb::Off && !config.masquerade_all;

@@ -1,12 +1,12 @@
 //! Taking each changed Service from the model, through its plan, to the kernel.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap};
 use std::net::IpAddr;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
 
-use super::kernel::Kernel;
+use super::kernel::{Fit, Kernel};
 use crate::datapath::writer::{ServiceRows, Shortfall};
 use crate::http::HealthCheckPorts;
 use crate::metrics::Metrics;
@@ -18,8 +18,12 @@ pub struct Services {
     health_checks: HealthCheckPorts,
     /// Those whose last write failed.
     backlog: BTreeSet<ServiceKey>,
-    /// Those that a table has no room for.
-    refused: BTreeMap<ServiceKey, Shortfall>,
+    /// Those that wait for a table to grow.
+    waiting: BTreeSet<ServiceKey>,
+    /// Those that don't fit in a table that can't grow.
+    refused: BTreeSet<ServiceKey>,
+    /// Until then, a sync waits for the tables to grow, since readiness means that all is written.
+    has_synced: bool,
     /// What has been logged of each, so that it is logged once.
     notices: HashMap<ServiceKey, Vec<Notice>>,
 }
@@ -30,13 +34,15 @@ impl Services {
             metrics,
             health_checks,
             backlog: BTreeSet::new(),
-            refused: BTreeMap::new(),
+            waiting: BTreeSet::new(),
+            refused: BTreeSet::new(),
+            has_synced: false,
             notices: HashMap::new(),
         }
     }
 
-    pub fn has_backlog(&self) -> bool {
-        !self.backlog.is_empty()
+    pub fn has_backlog(&self, kernel: &Kernel) -> bool {
+        !(self.backlog.is_empty() && (self.waiting.is_empty() || kernel.is_growing()))
     }
 
     pub fn set_node_port_addresses(&mut self, addresses: Vec<IpAddr>) {
@@ -44,14 +50,13 @@ impl Services {
     }
 
     /// One Service's failure doesn't stop the others. The last is returned.
-    pub fn write_changed(
-        &mut self,
-        model: &mut Model,
-        kernel: &mut Kernel,
-        prunes: bool,
-    ) -> Result<()> {
+    pub fn write_changed(&mut self, model: &mut Model, kernel: &mut Kernel) -> Result<()> {
+        let prunes = !self.has_synced;
         let mut changed = model.take_dirty();
         changed.append(&mut self.backlog);
+        if !kernel.is_growing() {
+            changed.append(&mut self.waiting);
+        }
         // Deletions last: an address that changes hands is then never unserved.
         let (present, deleted): (Vec<_>, Vec<_>) = changed
             .into_iter()
@@ -64,10 +69,11 @@ impl Services {
                 .context("can't remove what no Service has any more");
         }
         if kernel.writer.tables.take_freed() || prunes {
-            let waiting: Vec<_> = self.refused.keys().cloned().collect();
-            result = result.and(self.write_all(waiting.into_iter(), model, kernel));
+            let refused = self.refused.clone();
+            result = result.and(self.write_all(refused.into_iter(), model, kernel));
         }
         self.metrics.refused_services.set(self.refused.len() as i64);
+        self.has_synced |= result.is_ok();
         result
     }
 
@@ -108,19 +114,22 @@ impl Services {
         failover: Option<&ServicePlan>,
         kernel: &mut Kernel,
     ) -> Result<()> {
-        let mut shortfall = None;
+        let mut fit = Fit::Now;
         match &plan {
             Some(plan) => {
                 let mut rows = ServiceRows::new(key, plan, failover);
-                shortfall = kernel.make_capacity(&rows);
-                if shortfall.is_some() {
+                fit = match self.has_synced {
+                    true => kernel.fit(&rows),
+                    false => kernel.wait_for_fit(&rows),
+                };
+                if fit != Fit::Now {
                     kernel.writer.trim(&mut rows);
                 }
                 kernel.writer.write(key, &rows)?;
             }
             None => kernel.writer.remove(key)?,
         }
-        self.note_capacity(key, shortfall, plan.is_some());
+        self.note_fit(key, fit, plan.is_some());
         self.metrics.sync.planned(key, plan.as_ref());
         self.health_checks
             .update(key, plan.as_ref().and_then(|plan| plan.health_check));
@@ -128,17 +137,17 @@ impl Services {
         Ok(())
     }
 
-    fn note_capacity(&mut self, key: &ServiceKey, shortfall: Option<Shortfall>, exists: bool) {
-        match shortfall {
-            Some(shortfall) => {
-                if self.refused.insert(key.clone(), shortfall).is_none() {
-                    let Shortfall { table, needed } = shortfall;
-                    tracing::error!(service = %key, "refused: the table `{}` is full, and would need {needed} entries. The Service keeps what it has, and gets the rest once there is room", table.name());
+    fn note_fit(&mut self, key: &ServiceKey, fit: Fit, exists: bool) {
+        match fit {
+            Fit::Now => {
+                if self.refused.remove(key) && exists {
+                    tracing::info!(service = %key, "programmed, now that there is capacity");
                 }
             }
-            None => {
-                if self.refused.remove(key).is_some() && exists {
-                    tracing::info!(service = %key, "programmed, now that there is room");
+            Fit::Later => drop(self.waiting.insert(key.clone())),
+            Fit::Never(Shortfall { table, needed }) => {
+                if self.refused.insert(key.clone()) {
+                    tracing::error!(service = %key, "refused: the table `{}` is full, and would need {needed} entries. The Service keeps what it has, and gets the rest once there is capacity", table.name());
                 }
             }
         }

@@ -32,13 +32,12 @@ static OFFSETS: LazyLock<Offsets> = LazyLock::new(|| {
 });
 
 const FLOW_TABLE: &str = "flow_table";
+const AFFINITY: &str = "affinity";
 const LEAST_AFFINITY_ENTRIES: u32 = 1 << 17;
 
 #[derive(Clone, Debug, Default)]
 pub struct LoadOptions {
     pub limits: Limits,
-    /// A table to replace with a larger one.
-    pub grow: Option<(Table, u32)>,
     pub settings: Settings,
     /// Whether the programs log their decisions.
     pub log: bool,
@@ -84,9 +83,10 @@ impl Datapath {
         let datapath = Self::create(
             kept.map(|name| (name, pins.path().join(name))),
             &sizes,
-            options,
+            options.log,
         )?;
         let maps = &datapath.maps;
+        maps.settings.put(&0, &options.settings)?;
         match &earlier {
             Some(earlier) => migrate::copy_prefilter(earlier, maps)?,
             None => maps.layout.put(&0, &LAYOUT_VERSION)?,
@@ -111,19 +111,53 @@ impl Datapath {
 
     /// Loads the programs with maps of their own, and pins nothing.
     pub fn load_unpinned(options: &LoadOptions) -> Result<Self> {
-        Self::create(
-            std::iter::empty(),
-            &sizes(&BTreeMap::new(), options, None)?,
-            options,
-        )
+        let sizes = sizes(&BTreeMap::new(), options, None)?;
+        let datapath = Self::create(std::iter::empty(), &sizes, options.log)?;
+        datapath.maps.settings.put(&0, &options.settings)?;
+        Ok(datapath)
+    }
+
+    /// Loads the programs again, over `maps` and copies of the `larger` tables at their new
+    /// sizes. The copies aren't pinned, and lack whatever was written meanwhile.
+    pub fn load_larger(
+        pins: &PinDir,
+        maps: &Maps,
+        larger: &BTreeMap<Table, u32>,
+        log: bool,
+    ) -> Result<Self> {
+        let grows = |name: &str| larger.keys().any(|table| table.name() == name);
+        let is_sized = |name: &str| {
+            [FLOW_TABLE, AFFINITY].contains(&name)
+                || Table::ALL.iter().any(|table| table.name() == name)
+        };
+        let present = maps.named().filter(|(name, _)| is_sized(name));
+        let mut sizes: BTreeMap<_, _> = present.map(|(name, map)| (name, map.capacity)).collect();
+        sizes.extend(larger.iter().map(|(table, size)| (table.name(), *size)));
+        let kept = Maps::NAMES.iter().filter(|name| !grows(name));
+        let datapath = Self::create(
+            kept.map(|name| (*name, pins.path().join(name))),
+            &sizes,
+            log,
+        )?;
+        for ((name, old), (_, new)) in maps.named().zip(datapath.maps.named()) {
+            if grows(name) {
+                copy(old, new).with_context(|| format!("can't copy `{name}`"))?;
+            } else {
+                ensure!(
+                    old.id == new.id,
+                    "something else has replaced the pin `{name}`"
+                );
+            }
+        }
+        Ok(datapath)
     }
 
     fn create(
         kept: impl Iterator<Item = (&'static str, std::path::PathBuf)>,
         sizes: &BTreeMap<&'static str, u32>,
-        options: &LoadOptions,
+        log: bool,
     ) -> Result<Self> {
-        let log_level = if options.log { u8::MAX } else { 0 };
+        let log_level = if log { u8::MAX } else { 0 };
         let has_mptcp = u8::from(std::path::Path::new("/proc/sys/net/mptcp").exists());
         let reorders_reads = u8::from(!cfg!(target_arch = "x86_64"));
         let mut loader = EbpfLoader::new();
@@ -147,9 +181,7 @@ impl Datapath {
             .context("can't create the BPF maps; the agent needs root, and Linux 6.1 or later")?;
         let programs = Programs::load(&mut object)?;
         let maps = Maps::collect(|name| take_map(&mut object, name))?;
-        maps.settings.put(&0, &options.settings)?;
-        let log = options
-            .log
+        let log = log
             .then(|| aya_log::EbpfLogger::init(&mut object))
             .transpose()?;
         Ok(Self {
@@ -211,12 +243,7 @@ fn sizes(
     let present = |name| pinned.get(name).map(|map| map.capacity);
     let mut sizes = BTreeMap::new();
     for table in Table::ALL {
-        let grown = options
-            .grow
-            .filter(|(grown, _)| *grown == table)
-            .map(|(_, size)| size);
-        let mut size = grown
-            .or(options.limits.fixed(table))
+        let mut size = (options.limits.fixed(table))
             .or(present(table.name()))
             .unwrap_or(table.first_size());
         if let Some(old) = pinned.get(table.name()).filter(|old| old.capacity > size) {
@@ -224,7 +251,7 @@ fn sizes(
             old.scan(|_, _| entries += 1)?;
             if entries > size {
                 tracing::warn!(
-                    "the table `{}` keeps a capacity for its {entries} entries, which is more than the {size} asked for",
+                    "the table `{}` keeps capacity for its {entries} entries, which is more than the {size} asked for",
                     table.name()
                 );
                 size = entries;
@@ -240,8 +267,8 @@ fn sizes(
         .unwrap_or_else(capacity::flows_for_machine);
     sizes.insert(FLOW_TABLE, flows.div_ceil(WAYS as u32));
     sizes.insert(
-        "affinity",
-        present("affinity")
+        AFFINITY,
+        present(AFFINITY)
             .unwrap_or(0)
             .max(flows)
             .max(LEAST_AFFINITY_ENTRIES),

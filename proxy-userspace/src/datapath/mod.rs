@@ -3,11 +3,11 @@
 pub mod attach;
 mod btf;
 mod capacity;
-pub mod cgroup;
+pub(crate) mod cgroup;
 pub mod conntrack;
 mod flows;
-pub mod handover;
-pub mod iptables;
+pub(crate) mod handover;
+pub(crate) mod iptables;
 mod load;
 mod map;
 mod maps;
@@ -23,14 +23,15 @@ pub mod writer;
 use nix::time::{ClockId, clock_gettime};
 use proxy_common::time::Moment;
 
-pub use btf::kernel_offsets;
 pub use capacity::{Limits, Table};
 pub use flows::FlowTable;
 pub use load::{Datapath, LoadOptions};
 pub use map::Map;
-pub use maps::{Maps, pinned_settings, pinned_version};
-pub use migrate::Layout1;
-pub use pins::{PinDir, USUAL_MOUNT, is_on_bpffs, remove_if_present};
+pub use maps::Maps;
+pub(crate) use maps::{pinned_settings, pinned_version};
+pub(crate) use migrate::Layout1;
+pub use pins::PinDir;
+pub(crate) use pins::{USUAL_MOUNT, is_on_bpffs, remove_if_present};
 pub use programs::{Program, Programs};
 pub use signals::Signals;
 

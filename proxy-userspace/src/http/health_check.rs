@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use http::HeaderValue;
 use serde_json::json;
+use tokio::runtime::Handle;
 use tokio::sync::watch;
 
 use super::listener::{Listener, Reply, json_reply};
@@ -14,6 +15,7 @@ use crate::model::{Family, ServiceKey};
 use crate::plan::HealthCheck;
 
 pub struct HealthCheckPorts {
+    runtime: Handle,
     health: Arc<Health>,
     addresses: Vec<IpAddr>,
     services: HashMap<ServiceKey, Served>,
@@ -25,8 +27,9 @@ struct Served {
 }
 
 impl HealthCheckPorts {
-    pub fn new(health: Arc<Health>) -> Self {
+    pub(super) fn new(runtime: Handle, health: Arc<Health>) -> Self {
         Self {
+            runtime,
             health,
             addresses: Vec::new(),
             services: HashMap::new(),
@@ -39,7 +42,7 @@ impl HealthCheckPorts {
         let bindable = |ip: &IpAddr| !matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local());
         self.addresses = addresses.into_iter().filter(bindable).collect();
         for (key, served) in &mut self.services {
-            served.reconcile(key, &self.addresses, &self.health);
+            served.reconcile(key, &self.addresses, &self.health, &self.runtime);
         }
     }
 
@@ -55,12 +58,18 @@ impl HealthCheckPorts {
         };
         let served = self.services.entry(key.clone()).or_insert_with(new);
         served.check.send_replace(check);
-        served.reconcile(key, &self.addresses, &self.health);
+        served.reconcile(key, &self.addresses, &self.health, &self.runtime);
     }
 }
 
 impl Served {
-    fn reconcile(&mut self, key: &ServiceKey, addresses: &[IpAddr], health: &Arc<Health>) {
+    fn reconcile(
+        &mut self,
+        key: &ServiceKey,
+        addresses: &[IpAddr],
+        health: &Arc<Health>,
+        runtime: &Handle,
+    ) {
         let check = *self.check.borrow();
         let ips = addresses
             .iter()
@@ -71,7 +80,7 @@ impl Served {
             self.listeners.entry(address).or_insert_with(|| {
                 let purpose = format!("the health check of {key}");
                 let (key, check, health) = (key.clone(), self.check.subscribe(), health.clone());
-                Listener::start(purpose, address, None, move |_: &str| {
+                Listener::start(runtime, purpose, address, None, move |_: &str| {
                     let count = check.borrow().local_ready[Family::of(address.ip())].unwrap_or(0);
                     std::future::ready(answer(&key, count, health.is_live()))
                 })

@@ -16,6 +16,7 @@ use hyper::service::service_fn;
 use hyper_util::rt::TokioIo;
 use nix::sys::socket::{setsockopt, sockopt};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
+use tokio::runtime::Handle;
 use tokio::task::JoinHandle;
 use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
@@ -45,6 +46,7 @@ pub(super) struct Listener {
 impl Listener {
     /// Answers each request with `answer(path)`. Without a `socket`, it binds one as soon as it can.
     pub fn start<F>(
+        runtime: &Handle,
         purpose: String,
         address: SocketAddr,
         socket: Option<TcpListener>,
@@ -53,7 +55,7 @@ impl Listener {
     where
         F: Future<Output = Reply> + Send + 'static,
     {
-        let task = tokio::spawn(async move {
+        let task = runtime.spawn(async move {
             let socket = match socket {
                 Some(socket) => socket,
                 None => bind_patiently(&purpose, address).await,

@@ -1,4 +1,6 @@
 //! kube-proxy's HTTP endpoints: node health, Services' health check ports, and metrics.
+//!
+//! They have a thread of their own, so that a load balancer's probe never waits for a sync.
 
 mod health;
 mod health_check;
@@ -12,6 +14,8 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use http::StatusCode;
 use serde_json::json;
+use tokio::runtime::{Builder, Handle};
+use tokio::sync::oneshot;
 
 pub use health::Health;
 pub use health_check::HealthCheckPorts;
@@ -20,15 +24,41 @@ use listener::{Listener, Reply, json_reply, text_reply};
 use crate::config::Config;
 use crate::metrics::Metrics;
 
-/// The health and metrics listeners, which close when this is dropped.
+/// The thread and its listeners, which close when this is dropped.
 #[must_use]
 pub struct Servers {
+    runtime: Handle,
+    health: Arc<Health>,
     _listeners: Vec<Listener>,
+    _keeps_running: oneshot::Sender<()>,
 }
 
-/// Starts the listeners on the current runtime. A busy address is retried, as kube-proxy may still
-/// hold it, unless the configuration makes that an error.
+impl Servers {
+    pub fn health_check_ports(&self) -> HealthCheckPorts {
+        HealthCheckPorts::new(self.runtime.clone(), self.health.clone())
+    }
+}
+
+/// The thread runs until the sender is dropped.
+fn start_thread() -> std::io::Result<(Handle, oneshot::Sender<()>)> {
+    // The name is for the runtime's blocking threads, which only scrapes use.
+    let runtime = Builder::new_current_thread()
+        .thread_name("scrape")
+        .enable_all()
+        .build()?;
+    let (handle, (keeps_running, stop)) = (runtime.handle().clone(), oneshot::channel());
+    std::thread::Builder::new()
+        .name("http".into())
+        .spawn(move || runtime.block_on(stop))?;
+    Ok((handle, keeps_running))
+}
+
+/// Starts the listeners. A busy address is retried, as kube-proxy may still hold it, unless the
+/// configuration makes that an error.
 pub fn serve(config: &Config, health: &Arc<Health>, metrics: &Arc<Metrics>) -> Result<Servers> {
+    let (runtime, keeps_running) = start_thread().context("can't start the HTTP thread")?;
+    // A socket belongs to the runtime that it is made in.
+    let _context = runtime.enter();
     let mut listeners = Vec::new();
     let bound = |address: SocketAddr| {
         let socket = config
@@ -41,6 +71,7 @@ pub fn serve(config: &Config, health: &Arc<Health>, metrics: &Arc<Metrics>) -> R
         let (health, metrics) = (health.clone(), metrics.clone());
         let answer = move |path: &str| std::future::ready(health_route(path, &health, &metrics));
         listeners.push(Listener::start(
+            &runtime,
             "health".into(),
             address,
             bound(address)?,
@@ -55,6 +86,7 @@ pub fn serve(config: &Config, health: &Arc<Health>, metrics: &Arc<Metrics>) -> R
         });
         let answer = move |path: &str| site.clone().route(path.to_owned());
         listeners.push(Listener::start(
+            &runtime,
             "metrics".into(),
             address,
             bound(address)?,
@@ -62,7 +94,10 @@ pub fn serve(config: &Config, health: &Arc<Health>, metrics: &Arc<Metrics>) -> R
         ));
     }
     Ok(Servers {
+        runtime: runtime.clone(),
+        health: health.clone(),
         _listeners: listeners,
+        _keeps_running: keeps_running,
     })
 }
 

@@ -48,9 +48,15 @@ async fn get(address: &str, path: &str) -> Answer {
     panic!("nothing listens on {address}");
 }
 
+/// Waits for the listener to go.
 async fn is_closed(address: &str) -> bool {
-    sleep(Duration::from_millis(10)).await;
-    TcpStream::connect(address).await.is_err()
+    for _ in 0..1000 {
+        if TcpStream::connect(address).await.is_err() {
+            return true;
+        }
+        sleep(Duration::from_millis(10)).await;
+    }
+    false
 }
 
 fn start(flags: &str) -> Result<(Arc<Health>, Servers)> {
@@ -167,8 +173,8 @@ async fn idle_clients_give_way_to_a_probe() {
 #[tokio::test]
 async fn a_health_check_port_follows_its_service_and_the_nodes_addresses() {
     private_network();
-    let (health, _servers) = start("--iptables-sync-period=5ms").unwrap();
-    let mut ports = HealthCheckPorts::new(health.clone());
+    let (health, servers) = start("--iptables-sync-period=5ms").unwrap();
+    let mut ports = servers.health_check_ports();
     let key = ServiceKey::new("shop", "web");
     let check = |port, v4, v6| {
         Some(HealthCheck {

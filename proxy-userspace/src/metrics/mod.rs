@@ -29,6 +29,8 @@ pub struct Metrics {
     pub ejected_nodes: IntGauge,
     /// Services that don't fit in the kernel's tables.
     pub refused_services: IntGauge,
+    /// Times that the maps have been read back whole.
+    pub audits: IntCounter,
     pub(crate) healthz: IntCounterVec,
     pub(crate) livez: IntCounterVec,
     repairs: IntCounterVec,
@@ -55,6 +57,10 @@ impl Metrics {
             refused_services: registry.add(IntGauge::new(
                 "ebpf_proxy_refused_services",
                 "Services that the kernel's tables have no capacity for.",
+            )),
+            audits: registry.add(IntCounter::new(
+                "ebpf_proxy_audits_total",
+                "Times the Service maps were read back and checked.",
             )),
             healthz: registry.counters(
                 "kubeproxy_proxy_healthz_total",

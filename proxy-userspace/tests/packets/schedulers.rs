@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
 
+use proxy_common::hashing;
 use proxy_common::node::Signal;
 use proxy_userspace::datapath::writer::node_id;
 use proxy_userspace::plan::Scheduler;
@@ -86,7 +87,7 @@ fn least_connection_refills_the_backend_whose_connections_have_closed() {
 
 #[test]
 fn maglev_moves_only_the_clients_of_a_backend_that_goes() {
-    // Above 32 backends, the agent stores each bucket's choice.
+    // The programs cache their results for the larger set.
     each_case([4, 33], |node, net, count| {
         let mut chosen = |count, port| -> Vec<_> {
             node.serve(&Service {
@@ -102,6 +103,33 @@ fn maglev_moves_only_the_clients_of_a_backend_that_goes() {
         assert!(count_by_backend(before.iter().copied()).len() >= usize::from(count) * 9 / 10);
         for (before, after) in before.into_iter().zip(after) {
             assert_eq!(before == after, before != net.backend(count));
+        }
+    });
+}
+
+#[test]
+fn maglev_gives_each_client_its_highest_scoring_backend_as_a_large_set_changes() {
+    each_family(|node, net| {
+        let mut service = Service {
+            scheduler: Scheduler::Maglev,
+            ..Service::of(net, 200)
+        };
+        let all = service.backends.clone();
+        let mut ports = 40_000..;
+        // The second and last differ from the one before in their backends, but not in number.
+        for range in [0..150, 50..200, 0..200, 120..140, 0..150, 1..151] {
+            service.backends = all[range].to_vec();
+            node.serve(&service);
+            // The second connection is answered from the cache.
+            for port in ports.by_ref().take(2) {
+                for client in (2..100).map(|host| net.at(244, host, port)) {
+                    let bucket = hashing::bucket(client.ip().into());
+                    let winner = service.backends.iter().max_by_key(|backend| {
+                        hashing::score(bucket, (backend.ip().into(), backend.port()))
+                    });
+                    assert_eq!(Some(&choose(node, net, client)), winner);
+                }
+            }
         }
     });
 }

@@ -6,18 +6,18 @@
 
 use std::thread;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use lab::{Source, in_parallel};
 
 use crate::control::{self, Latency, Movers};
 use crate::options::{Options, Part};
-use crate::report::{Report, Table};
-use crate::stats::Series;
+use crate::report::{MIB, Report, Table, progress};
+use crate::stats::{Series, quantile};
 use crate::testbed::{Contender, Station, Testbed};
-use crate::{programs, progress, traffic};
+use crate::{programs, traffic};
 
 const FEW_SERVICES: usize = 10;
-pub const MIB: f64 = (1 << 20) as f64;
+const AUDITS: &str = "ebpf_proxy_audits_total";
 
 pub fn run(options: &Options, report: &mut Report) -> Result<()> {
     let wants_any = |parts: &[Part]| parts.iter().any(|part| options.wants(*part));
@@ -74,6 +74,8 @@ struct ControlPlaneRace<'a> {
     /// The downloads and this proxy's starts.
     starts: Option<(Series, Series)>,
     changes: Option<Latency>,
+    /// How many of this proxy's audits ended while its changes were timed.
+    audits: f64,
 }
 
 impl<'a> ControlPlaneRace<'a> {
@@ -95,6 +97,7 @@ impl<'a> ControlPlaneRace<'a> {
             movers,
             starts: None,
             changes: None,
+            audits: 0.0,
         })
     }
 
@@ -105,11 +108,16 @@ impl<'a> ControlPlaneRace<'a> {
             self.starts = Some(control::starts(testbed, ours, self.options.starts())?);
         }
         if let Some((_, movers)) = self.movers.first() {
-            if self.starts.is_none() {
-                testbed.start_proxy(ours)?;
-            }
             progress("Timing changes under ebpf-proxy");
-            self.changes = Some(movers.move_to(testbed, 1)?);
+            let mut all = Latency::default();
+            for batch in 0..self.options.change_batches() {
+                // An agent audits its maps a second after it starts, and seldom from then on.
+                testbed.start_proxy(ours)?;
+                let audits = testbed.node(ours).metric(AUDITS)?;
+                all.extend(movers.move_to(testbed, 1 - batch % 2)?);
+                self.audits += testbed.node(ours).metric(AUDITS)? - audits;
+            }
+            self.changes = Some(all);
         }
         let waiting = testbed.stations.iter().filter(|station| {
             station.contender.proxy().is_ours() && testbed.node(station).proxy().is_none()
@@ -183,6 +191,13 @@ impl<'a> ControlPlaneRace<'a> {
         report.target(
             "Change latency ÷ a bare watch",
             ours.served.ratio(&ours.bare_watch),
+            2.0,
+        )?;
+        ensure!(self.audits > 0.0, "no audit ran while changes were timed");
+        let p99 = |series: &Series| quantile(&series.samples(), 0.99);
+        report.target(
+            format!("Its p99 ÷ a bare watch's, over {} audits", self.audits),
+            p99(&ours.served) / p99(&ours.bare_watch),
             2.0,
         )
     }

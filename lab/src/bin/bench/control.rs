@@ -47,9 +47,17 @@ pub struct Movers<'a> {
 }
 
 /// In milliseconds from the start of each write.
+#[derive(Default)]
 pub struct Latency {
     pub bare_watch: Series,
     pub served: Series,
+}
+
+impl Latency {
+    pub fn extend(&mut self, more: Self) {
+        self.bare_watch.0.extend(more.bare_watch.0);
+        self.served.0.extend(more.served.0);
+    }
 }
 
 impl<'a> Movers<'a> {
@@ -115,11 +123,11 @@ impl<'a> Movers<'a> {
         })
     }
 
-    /// Dials each announced Service until it leads to `server`, and notes when it first did.
+    /// Connects to each announced Service until it leads to `server`, and notes when it first did.
     fn chase(&self, announced: &Receiver<Instant>, server: usize) -> Result<Vec<Instant>> {
         let mut served = Vec::new();
         for spec in &self.specs {
-            // A proxy applies changes in order, so only the oldest outstanding one is dialled.
+            // A proxy applies changes in order, so only the oldest outstanding one is tried.
             let start = match announced.recv_timeout(LONGEST_CHANGE) {
                 Err(RecvTimeoutError::Disconnected) => break,
                 other => other?,

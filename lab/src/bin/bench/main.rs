@@ -3,6 +3,7 @@
 mod chart;
 mod comparison;
 mod control;
+mod hashing;
 mod options;
 mod programs;
 mod report;
@@ -12,14 +13,11 @@ mod testbed;
 mod traffic;
 mod workload;
 
-use std::sync::LazyLock;
-use std::time::Instant;
-
 use anyhow::Result;
 use clap::Parser;
 
 use crate::options::{Options, Part};
-use crate::report::Report;
+use crate::report::{Report, progress};
 
 fn main() -> Result<()> {
     let options = Options::parse();
@@ -33,13 +31,10 @@ fn main() -> Result<()> {
     if options.wants(Part::LargeService) {
         scaling::large_service(&options, &mut report)?;
     }
+    if options.wants(Part::Hashing) {
+        hashing::run(&options, &mut report)?;
+    }
     progress("Done");
     report.conclude();
     Ok(())
-}
-
-/// Says what is being done, apart from the results.
-fn progress(step: &str) {
-    static START: LazyLock<Instant> = LazyLock::new(Instant::now);
-    eprintln!("[{:4.0} s] {step}", START.elapsed().as_secs_f64());
 }

@@ -26,6 +26,8 @@ pub enum Part {
     Scaling,
     /// One endpoint changing in a small Service and in a large one
     LargeService,
+    /// The next Service after a burst of consistently hashed ones
+    Hashing,
 }
 
 /// Measures ebpf-proxy beside no proxy and kube-proxy, on nodes side by side.
@@ -107,9 +109,14 @@ impl Options {
         self.size(None, 3, 1)
     }
 
-    /// How many endpoint changes each proxy is timed on.
+    /// How many times this proxy is started to time its changes. Each start is followed by an audit.
+    pub fn change_batches(&self) -> usize {
+        self.size(None, 8, 1)
+    }
+
+    /// How many endpoint changes a proxy is timed on in a row.
     pub fn changes(&self) -> usize {
-        self.size(None, 40, 15)
+        self.size(None, 40, 30)
     }
 
     pub fn idle_time(&self) -> Duration {

@@ -11,8 +11,7 @@ use aya::{TestRun, TestRunOptions};
 use lab::{Node, PATIENCE, Protocol, program};
 use serde_json::Value;
 
-use crate::progress;
-use crate::report::{Report, Table};
+use crate::report::{Report, Table, progress};
 use crate::stats::Series;
 use crate::testbed::{Contender, Testbed};
 use crate::workload::{stay_on_one_cpu, udp_exchange};

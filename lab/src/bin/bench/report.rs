@@ -1,6 +1,8 @@
 //! Results: printed as they come, and saved as JSON, Markdown and charts.
 
 use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
+use std::time::Instant;
 use std::{env, fs, thread};
 
 use anyhow::{Context, Result};
@@ -12,6 +14,14 @@ use crate::stats::{Series, median, quantile};
 
 /// Fewer samples than this have no 99th percentile worth printing.
 const SAMPLES_FOR_P99: usize = 15;
+
+pub const MIB: f64 = (1 << 20) as f64;
+
+/// Says what is being done, apart from the results.
+pub fn progress(step: &str) {
+    static START: LazyLock<Instant> = LazyLock::new(Instant::now);
+    eprintln!("[{:4.0} s] {step}", START.elapsed().as_secs_f64());
+}
 
 /// One quantity for several contenders.
 #[derive(Serialize)]
@@ -63,7 +73,7 @@ impl Table {
     }
 
     fn markdown(&self) -> String {
-        let cells = |row: &Row| {
+        let columns = |row: &Row| {
             [
                 Some(row.label.clone()),
                 Some(figure(row.median)),
@@ -73,7 +83,7 @@ impl Table {
                     .map(|[low, high]| format!("{} to {}", figure(low), figure(high))),
             ]
         };
-        let rows: Vec<_> = self.rows.iter().map(cells).collect();
+        let rows: Vec<_> = self.rows.iter().map(columns).collect();
         let heading = ["", self.unit, "p99", "× floor", "quartiles"];
         let used = || (0..heading.len()).filter(|at| rows.iter().any(|row| row[*at].is_some()));
         let kept: Vec<_> = (rows.iter())

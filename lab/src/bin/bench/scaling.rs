@@ -6,13 +6,12 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use lab::{Cluster, Endpoint, Family, Node, Source, Spec, eventually, tcp};
 
-use crate::comparison::MIB;
 use crate::control::{self, Movers};
 use crate::options::Options;
-use crate::report::{Report, Table};
+use crate::report::{MIB, Report, Table, progress};
 use crate::stats::Series;
 use crate::testbed::{Contender, Testbed};
-use crate::{progress, traffic};
+use crate::traffic;
 
 const GROWTH: usize = 10;
 /// The ratio that counts as no growth for latencies of a few milliseconds, which are noisy.

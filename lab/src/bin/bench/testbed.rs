@@ -12,8 +12,8 @@ use nix::poll::{PollFd, PollFlags, poll};
 use socket2::SockRef;
 
 /// kube-proxy's rules are a list in iptables mode, so its cost depends on which Service is
-/// dialled. This many give a fair sample.
-const MOST_DIALLED: usize = 32;
+/// timed. This many give a fair sample.
+const MOST_TIMED: usize = 32;
 const SERVERS: usize = 4;
 const LONGEST_START: Duration = Duration::from_secs(1800);
 
@@ -83,14 +83,14 @@ impl Server {
     }
 }
 
-/// One contender's node. Its client and servers are all on it, where no wire hides a proxy's cost.
+/// One contender's node. Its client and servers are all on it, where no network hides a proxy's cost.
 pub struct Station {
     pub contender: Contender,
     index: usize,
     pub client: Host,
     pub servers: Vec<Server>,
     /// ClusterIPs that lead to all the servers. With no proxy, the servers' own addresses.
-    pub dialled: Vec<SocketAddr>,
+    pub frontends: Vec<SocketAddr>,
     /// A NodePort Service for TCP and UDP that leads to the first server.
     pub single: Option<Spec>,
 }
@@ -118,7 +118,7 @@ impl Station {
 
     /// The server that a new connection reaches, if any. Call it on the client.
     pub fn reached(&self, address: SocketAddr) -> Result<Option<usize>> {
-        // The lab has no wires, so a handshake is over when the call that began it returns.
+        // The lab has no network delay, so a handshake is over when the call that began it returns.
         let Ok(stream) = TcpStream::connect_timeout(&address, Duration::from_millis(2)) else {
             return Ok(None);
         };
@@ -163,7 +163,7 @@ impl Testbed {
             .iter()
             .filter(|contender| **contender != Contender::NoProxy)
             .count();
-        let each = (services / proxies).min(MOST_DIALLED + 1);
+        let each = (services / proxies).min(MOST_TIMED + 1);
         let stations = in_parallel(contenders.iter().enumerate(), |(index, contender)| {
             build_station(&cluster, index, *contender, each - 1)
         })?;
@@ -207,7 +207,7 @@ impl Testbed {
         let start = Instant::now();
         node.start_proxy(proxy)?;
         station.client.enter(|| {
-            for address in &station.dialled {
+            for address in &station.frontends {
                 while station.reached(*address)?.is_none() {
                     node.running_proxy()?;
                     ensure!(
@@ -234,7 +234,7 @@ fn build_station(
     cluster: &Cluster,
     index: usize,
     contender: Contender,
-    dialled: usize,
+    timed: usize,
 ) -> Result<Station> {
     let node = cluster.node(index);
     if cluster.config().source == Source::Manifests {
@@ -247,21 +247,21 @@ fn build_station(
         servers: (0..SERVERS)
             .map(|_| Server::start(node))
             .collect::<Result<_>>()?,
-        dialled: Vec::new(),
+        frontends: Vec::new(),
         single: None,
     };
     if contender == Contender::NoProxy {
-        station.dialled = station.direct();
+        station.frontends = station.direct();
         return Ok(station);
     }
-    for _ in 0..dialled {
-        let service = cluster.service_nowait("dialled", |s| {
+    for _ in 0..timed {
+        let service = cluster.service_nowait("timed", |s| {
             s.families(&[Family::V4])
                 .ports([tcp(80)])
                 .endpoints(station.servers.iter().map(Server::endpoint))
         })?;
         station
-            .dialled
+            .frontends
             .push(service.keep().cluster_ip(80)[0].address);
     }
     let single = cluster.service_nowait("single", |s| {

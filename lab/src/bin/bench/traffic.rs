@@ -5,8 +5,7 @@ use std::net::SocketAddr;
 use anyhow::{Context, Result};
 use lab::Host;
 
-use crate::progress;
-use crate::report::{Report, Table};
+use crate::report::{Report, Table, progress};
 use crate::stats::Series;
 use crate::testbed::{Contender, Station, Testbed};
 use crate::workload::{Lane, Workload, race};
@@ -107,7 +106,11 @@ fn lanes<'a>(
 }
 
 fn connect_lanes(testbed: &Testbed) -> Vec<Lane<'_>> {
-    lanes(testbed, |station| station.dialled.clone(), Station::direct)
+    lanes(
+        testbed,
+        |station| station.frontends.clone(),
+        Station::direct,
+    )
 }
 
 pub fn connect_in(testbed: &Testbed, rounds: usize) -> Result<Heat> {

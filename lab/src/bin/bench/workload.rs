@@ -31,7 +31,7 @@ pub enum Workload {
     Bulk,
 }
 
-/// A client, and the addresses at which it dials a station's servers in turn.
+/// A client, and the addresses at which it reaches a station's servers in turn.
 pub struct Lane<'a> {
     pub label: String,
     pub station: &'a Station,

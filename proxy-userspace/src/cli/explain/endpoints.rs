@@ -4,9 +4,8 @@ use std::collections::BTreeMap;
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 
-use proxy_common::service::{
-    AffinityKey, Frontend, NodeId, Scheduler, Set, hash_bucket, hash_score,
-};
+use proxy_common::hashing;
+use proxy_common::service::{AffinityKey, Frontend, NodeId, Scheduler, Set};
 use serde::Serialize;
 
 use crate::admin;
@@ -40,8 +39,8 @@ pub fn tie(
         .map(|affinity| catalog::address(affinity.backend.endpoint()))
         .filter(|backend| set.contains_key(backend));
     let score = |backend: &SocketAddr| {
-        hash_score(
-            hash_bucket(key.client),
+        hashing::score(
+            hashing::bucket(key.client),
             (backend.ip().into(), backend.port()),
         )
     };

@@ -12,7 +12,7 @@ use tokio::sync::watch;
 use super::{Hook, Hooks, Round, neighbours};
 use crate::config::DetectLocal;
 use crate::datapath::conntrack::Markers;
-use crate::datapath::writer::Cache;
+use crate::datapath::writer::{Audited, Cache};
 use crate::datapath::{Maps, Programs};
 use crate::metrics::Metrics;
 use crate::network::Network;
@@ -175,7 +175,7 @@ impl State {
         if is_thorough {
             network = Network::read(&mut self.netlink)?;
             self.metrics
-                .note_repairs("map_entry", "interfaces", self.devices.audit()?);
+                .note_repairs("map_entry", "interfaces", self.devices.repair()?);
             self.with_foreign_filters =
                 neighbours::with_foreign_filters(&mut self.netlink, &network)?;
             let appeared =

@@ -14,7 +14,7 @@ pub struct Shortfall {
 }
 
 impl Writer {
-    /// The first table that lacks room for `rows`. They are added before the old ones go.
+    /// The first table that lacks the capacity for `rows`. They are added before the old ones go.
     pub fn shortfall(&self, rows: &ServiceRows) -> Option<Shortfall> {
         let (tables, ports) = (&self.tables, || rows.ports.iter());
         Table::ALL.into_iter().find_map(|table| {
@@ -41,6 +41,21 @@ impl Writer {
                 table,
                 needed: needed?,
             })
+        })
+    }
+
+    /// A table's entries and capacity.
+    pub fn usage(&self, table: Table) -> (usize, usize) {
+        self.tables
+            .usage(table.name())
+            .expect("each table has a cache")
+    }
+
+    /// Each table that is seven eighths full, with its number of entries.
+    pub fn nearly_full(&self) -> impl Iterator<Item = (Table, usize)> {
+        Table::ALL.into_iter().filter_map(|table| {
+            let (entries, capacity) = self.usage(table);
+            (entries > capacity / 8 * 7).then_some((table, entries))
         })
     }
 

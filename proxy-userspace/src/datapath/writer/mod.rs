@@ -11,6 +11,7 @@
 //! Every step compares against what the kernel holds, so it can be repeated
 //! after an error, and picked up by the next agent after a crash.
 
+mod audit;
 mod cache;
 mod capacity;
 mod claims;
@@ -29,6 +30,7 @@ use proxy_common::prefilter::FilterBit;
 use proxy_common::service::{BackendKey, ClusterIp, FrontendKey, Load, ServicePortId, Set};
 use smallvec::SmallVec;
 
+pub use audit::{Audited, Checksums};
 pub use cache::{Cache, Store};
 pub use capacity::Shortfall;
 pub use rows::{node_id, service_port_id};

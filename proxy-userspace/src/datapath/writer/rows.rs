@@ -3,21 +3,26 @@
 use std::net::SocketAddr;
 
 use ipnet::IpNet;
+use proxy_common::hashing;
 use proxy_common::net::{Ip, SCTP, TCP, UDP};
 use proxy_common::service::{
-    Backend, COMPARED_BACKENDS, Frontend, FrontendKey, FrontendKind, HASH_BUCKETS, Member,
-    MemberKey, NodeId, PortName, RangeKey, Scheduler, ServicePortId, Set, hash_score,
+    Backend, Frontend, FrontendKey, FrontendKind, Member, MemberKey, NodeId, PortName, RangeKey,
+    Scheduler, ServicePortId, Set,
 };
 
 use crate::model::{Family, ServiceKey};
 use crate::plan::{self, Policy, PortPlan, Protocol};
+
+/// The programs score a hashed set of this size about as quickly as they would use their cache.
+const LARGEST_UNCACHED_SET: usize = 8;
 
 /// The entries of one Service port.
 #[derive(Clone, Debug)]
 pub struct PortRows {
     pub id: ServicePortId,
     pub name: PortName,
-    /// Their slot counts are filled in by [`Self::frontends`].
+    is_hashed: bool,
+    /// Their slot counts and digest are filled in by [`Self::frontends`].
     frontends: Vec<(FrontendKey, Frontend)>,
     /// Indexed by [`Set`].
     pub sets: [Slots; 3],
@@ -29,10 +34,8 @@ pub struct PortRows {
 
 #[derive(Clone, Debug, Default)]
 pub struct Slots {
-    /// Sorted by address, unless `is_ordered`.
+    /// Sorted by address.
     pub backends: Vec<Backend>,
-    /// Each backend must be in the slot of its position, not just in some slot.
-    pub is_ordered: bool,
 }
 
 /// A digest, so that no tenant can pick a name that collides with another's.
@@ -135,7 +138,8 @@ impl PortRows {
                 .iter()
                 .map(|frontend| frontend_row(id, port, frontend))
                 .collect(),
-            sets: sets.map(|backends| slots(backends, port.scheduler)),
+            is_hashed: port.scheduler == Scheduler::Maglev,
+            sets: sets.map(|backends| Slots { backends }),
             members,
             loads,
             ranges,
@@ -145,6 +149,7 @@ impl PortRows {
     pub fn frontends(&self) -> impl Iterator<Item = (FrontendKey, Frontend)> + Clone {
         let [cluster_backends, local_backends, failover_backends] =
             self.sets.each_ref().map(|set| set.backends.len() as u32);
+        let hash_digest = self.hash_digest();
         self.frontends.iter().map(move |(key, frontend)| {
             (
                 *key,
@@ -152,9 +157,24 @@ impl PortRows {
                     cluster_backends,
                     local_backends,
                     failover_backends,
+                    hash_digest,
                     ..*frontend
                 },
             )
+        })
+    }
+
+    /// A frontend holds one digest, so it is of the large set that gets the most connections.
+    fn hash_digest(&self) -> u32 {
+        let backends = |set: Set| &self.sets[set as usize].backends;
+        let cached = [Set::Failover, Set::Cluster, Set::Local]
+            .into_iter()
+            .find(|set| self.is_hashed && backends(*set).len() > LARGEST_UNCACHED_SET);
+        cached.map_or(0, |set| {
+            let terms = backends(set)
+                .iter()
+                .map(|backend| hashing::digest_term(backend.endpoint()));
+            hashing::set_digest(set, terms.fold(0, u32::wrapping_add))
         })
     }
 
@@ -281,25 +301,6 @@ fn members(
     members
 }
 
-fn slots(backends: Vec<Backend>, scheduler: Scheduler) -> Slots {
-    if scheduler != Scheduler::Maglev || backends.len() <= COMPARED_BACKENDS as usize {
-        return Slots {
-            backends,
-            is_ordered: false,
-        };
-    }
-    let winner = |bucket| {
-        backends
-            .iter()
-            .max_by_key(|backend| hash_score(bucket, backend.endpoint()))
-            .copied()
-    };
-    Slots {
-        backends: (0..HASH_BUCKETS).filter_map(winner).collect(),
-        is_ordered: true,
-    }
-}
-
 impl Slots {
     /// The writes that bring `present`, a set's slots in order, to hold these
     /// backends. One that is already in a slot that remains stays there, so a
@@ -313,9 +314,7 @@ impl Slots {
             .map(|(slot, held)| (slot as usize, held))
             .take_while(|(slot, _)| *slot < count)
         {
-            let position = if self.is_ordered {
-                Some(slot)
-            } else if self.backends.get(likely) == Some(&held) {
+            let position = if self.backends.get(likely) == Some(&held) {
                 Some(likely)
             } else {
                 self.backends

@@ -10,30 +10,52 @@ use proxy_common::service::{
     RangeKey, ServicePortId, Set,
 };
 
-use super::cache::{Cache, UnpaddedName};
+use super::audit::Audited;
+use super::cache::{Cache, Store, UnpaddedName};
 use crate::datapath::Maps;
 
 macro_rules! tables {
-    ($($name:ident: $key:ty => $value:ty,)+) => {
+    ($($name:ident: $key:ty => $value:ty = $adopt:ident,)+) => {
         pub struct Tables {
             $(pub $name: Cache<$key, $value>,)+
         }
 
         impl Tables {
             pub fn adopt(maps: &Maps) -> io::Result<Self> {
-                let mut tables = Self { $($name: Cache::adopt(maps.$name.clone())?,)+ };
-                tables.loads = tables.loads.of_counters();
-                Ok(tables)
+                Ok(Self { $($name: Cache::$adopt(maps.$name.clone())?,)+ })
             }
 
-            /// Goes on with `maps`, some of which are larger copies.
-            pub fn rebind(&mut self, maps: &Maps) {
-                $(self.$name.rebind(maps.$name.clone());)+
+            /// Call it before another thread makes larger copies of some maps.
+            pub fn begin_growth(&mut self) {
+                $(self.$name.begin_growth();)+
             }
 
-            /// Reads back one entry of each, which is enough to notice an emptied map.
-            pub fn spot_check(&mut self) -> io::Result<bool> {
-                Ok(true $(&& self.$name.spot_check()?)+)
+            /// Brings the larger copies among `maps` up to date.
+            pub fn catch_up(&self, maps: &Maps) -> io::Result<()> {
+                $(if maps.$name.capacity() > self.$name.capacity() {
+                    self.$name.catch_up(&maps.$name)?;
+                })+
+                Ok(())
+            }
+
+            /// Writes to those copies too, from now on.
+            pub fn switch_to(&mut self, maps: &Maps) {
+                $(if maps.$name.capacity() > self.$name.capacity() {
+                    self.$name.switch_to(maps.$name.clone());
+                })+
+            }
+
+            /// Call it once no program reads the smaller maps, or if the copies came to nothing.
+            pub fn end_growth(&mut self) {
+                $(self.$name.end_growth();)+
+            }
+
+            /// The entries and capacity of the table `name`.
+            pub(super) fn usage(&self, name: &str) -> Option<(usize, usize)> {
+                match name {
+                    $(stringify!($name) => Some((self.$name.entry_count(), self.$name.capacity())),)+
+                    _ => None,
+                }
             }
 
             /// Whether any entry has been removed since the last call.
@@ -46,9 +68,9 @@ macro_rules! tables {
                 false $(| self.$name.pack())+
             }
 
-            /// Repairs each map, and returns how many entries that took.
-            pub fn audit(&mut self) -> io::Result<Vec<(&'static str, u64)>> {
-                Ok(vec![$((stringify!($name), self.$name.audit()?),)+])
+            /// Each table with its name, in the order in which to repair them.
+            pub fn audited(&mut self) -> Vec<(&'static str, &mut dyn Audited)> {
+                vec![$((stringify!($name), &mut self.$name),)+]
             }
         }
     };
@@ -56,14 +78,14 @@ macro_rules! tables {
 
 // What a frontend leads to comes before the frontends, here as in every write.
 tables! {
-    prefilter: u32 => u64,
-    names: ServicePortId => UnpaddedName,
-    ranges: RangeKey => u8,
-    loads: MemberKey => Load,
-    members: MemberKey => Member,
-    backends: BackendKey => Backend,
-    services: FrontendKey => Frontend,
-    cluster_ips: Ip => ClusterIp,
+    prefilter: u32 => u64 = adopt,
+    names: ServicePortId => UnpaddedName = adopt,
+    ranges: RangeKey => u8 = adopt,
+    loads: MemberKey => Load = adopt_counters,
+    members: MemberKey => Member = adopt,
+    backends: BackendKey => Backend = adopt,
+    services: FrontendKey => Frontend = adopt,
+    cluster_ips: Ip => ClusterIp = adopt,
 }
 
 /// A Service range wider than this many bits has its unallocated addresses

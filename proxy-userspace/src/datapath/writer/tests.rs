@@ -2,6 +2,7 @@
 //! what a connection would get after each one.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::hash::Hash;
 use std::io;
 use std::net::SocketAddr;
 use std::sync::{Arc, Mutex};
@@ -10,7 +11,7 @@ use bytemuck::{Pod, bytes_of, pod_read_unaligned};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use proxy_common::prefilter::PREFILTER_WORDS;
-use proxy_common::service::{Backend, Frontend, FrontendKey, HASH_BUCKETS, MemberKey};
+use proxy_common::service::{Backend, Frontend, FrontendKey, MemberKey};
 
 use super::*;
 use crate::datapath::Table;
@@ -55,7 +56,7 @@ impl Kernel {
             assert_ne!(
                 self.get("prefilter", &bit.word()).unwrap_or(0_u64) & bit.mask(),
                 0,
-                "{key:?} would be screened out"
+                "{key:?} would not pass the prefilter"
             );
             frontends.insert(key);
             for set in Set::ALL {
@@ -149,7 +150,7 @@ impl Shared {
         self.0.lock().unwrap()
     }
 
-    fn cache<K: Pod + Ord, V: Value<Stored: Pod>>(&self, name: &'static str) -> Cache<K, V> {
+    fn cache<K: Pod + Ord + Hash, V: Value<Stored: Pod>>(&self, name: &'static str) -> Cache<K, V> {
         Cache::adopt(Fake(self.clone(), name)).unwrap()
     }
 
@@ -158,7 +159,7 @@ impl Shared {
             prefilter: self.cache("prefilter"),
             names: self.cache("names"),
             ranges: self.cache("ranges"),
-            loads: self.cache("loads").of_counters(),
+            loads: Cache::adopt_counters(Fake(self.clone(), "loads")).unwrap(),
             members: self.cache("members"),
             backends: self.cache("backends"),
             services: self.cache("services"),
@@ -441,37 +442,77 @@ fn an_audit_undoes_deleted_altered_and_added_entries() {
             .or_default()
             .insert(bytes_of(&MemberKey::default()).to_vec(), vec![0; 4]);
     }
-    assert!(!writer.tables.spot_check().unwrap());
-    let repairs: Vec<_> = writer
-        .tables
-        .audit()
-        .unwrap()
-        .into_iter()
-        .filter(|(_, entries)| *entries > 0)
-        .collect();
+    assert!(!writer.tables.services.spot_check().unwrap());
+    let mut repairs = Vec::new();
+    for (name, table) in writer.tables.audited() {
+        let found = table.begin_audit()().unwrap();
+        if !table.passes_audit(&found) {
+            repairs.push((name, table.repair().unwrap()));
+        }
+    }
     assert_eq!(repairs, [("members", 1), ("backends", 1), ("services", 1)]);
     assert_eq!(kernel.lock().canonical(), intact);
 }
 
 #[test]
-fn a_large_consistent_hash_moves_only_the_buckets_of_the_backend_that_leaves() {
-    let table = |backends: std::ops::Range<u16>| {
+fn an_audit_that_overlaps_writes_finds_damage_and_nothing_else() {
+    for is_damaged in [false, true] {
+        let kernel = Shared::default();
+        let mut writer = kernel.start(&[(0, simple(1, 0..100))].into());
+        if is_damaged {
+            kernel.lock().maps.get_mut("backends").unwrap().pop_last();
+        }
+        let scan = writer.tables.backends.begin_audit();
+        apply(&mut writer, 0, Some(&simple(1, 1..101))).unwrap();
+        let found = scan().unwrap();
+        apply(&mut writer, 1, Some(&simple(2, 0..5))).unwrap();
+        assert_eq!(writer.tables.backends.passes_audit(&found), !is_damaged);
+    }
+}
+
+#[test]
+fn a_table_that_grows_during_writes_loses_none_of_them() {
+    let kernel = Shared::default();
+    kernel
+        .lock()
+        .capacities
+        .extend([("small", 4), ("large", 8)]);
+    let mut cache: Cache<u32, u32> = kernel.cache("small");
+    let contents = |name| BTreeMap::<u32, u32>::from_iter(kernel.lock().entries(name));
+    cache.replace(&[(1, 1), (2, 2), (3, 3)].into()).unwrap();
+
+    cache.begin_growth();
+    let copy = kernel.lock().maps["small"].clone();
+    let during_copy = [(1, 1), (2, 20), (4, 4)].into();
+    cache.replace(&during_copy).unwrap();
+    kernel.lock().maps.insert("large", copy);
+    cache.catch_up(&Fake(kernel.clone(), "large")).unwrap();
+    assert_eq!(contents("large"), during_copy);
+
+    cache.switch_to(Fake(kernel.clone(), "large"));
+    let during_switch = [(2, 200), (4, 4), (5, 5)].into();
+    cache.replace(&during_switch).unwrap();
+    assert_eq!(contents("small"), during_switch);
+    assert_eq!(contents("large"), during_switch);
+    assert_eq!(cache.shortfall(2), Some(5));
+
+    cache.end_growth();
+    assert_eq!(cache.shortfall(2), None);
+}
+
+#[test]
+fn a_hashed_set_takes_a_slot_for_each_backend_and_changes_in_a_few_writes() {
+    let hashed = |backends| {
         let mut plan = simple(1, backends);
         plan.ports[0].scheduler = Scheduler::Maglev;
-        ServiceRows::new(&key(0), &plan, None).ports.remove(0).sets[Set::Cluster as usize]
-            .backends
-            .clone()
+        plan
     };
-    let (before, after) = (table(0..40), table(1..40));
-    let moved: Vec<_> = before
-        .iter()
-        .zip(&after)
-        .filter(|(old, new)| old != new)
-        .collect();
-    assert!(moved.iter().all(|(old, _)| old.address.octets[15] == 0));
-    assert!(
-        moved.len().abs_diff(HASH_BUCKETS as usize / 40) < 80,
-        "{} buckets moved",
-        moved.len()
+    let kernel = Shared::default();
+    let mut writer = kernel.start(&[(0, hashed(0..40))].into());
+    assert_eq!(kernel.lock().maps["backends"].len(), 40);
+    assert_eq!(
+        kernel.writes_made_by(|| apply(&mut writer, 0, Some(&hashed(1..41))).unwrap()),
+        2,
+        "the slot and the digest"
     );
 }

@@ -1,0 +1,33 @@
+//! Consistent hashing. Each client falls in a bucket, and each bucket belongs to the backend
+//! that scores highest for it. Nodes of every release must agree on that backend, so
+//! [`bucket`] and [`score`] can never change.
+
+use crate::net::{Ip, mix};
+use crate::service::Set;
+
+pub const BUCKETS: u32 = 16_381;
+
+#[inline(always)]
+pub fn bucket(client: Ip) -> u32 {
+    (mix(client.hash_with(0)) >> 32) as u32 % BUCKETS
+}
+
+#[inline(always)]
+pub fn score(bucket: u32, (address, port): (Ip, u16)) -> u64 {
+    mix(mix(
+        address.hash_with(port.into()) ^ mix(u64::from(bucket) + 1)
+    ))
+}
+
+/// One backend's share of a [`set_digest`].
+#[inline(always)]
+pub fn digest_term((address, port): (Ip, u16)) -> u32 {
+    (mix(address.hash_with(port.into())) >> 32) as u32
+}
+
+/// Identifies the backends of a set in any order, given the wrapping sum of their
+/// [`digest_term`]s. It is never zero.
+#[inline(always)]
+pub fn set_digest(set: Set, sum: u32) -> u32 {
+    sum.wrapping_add((set as u32) << 1) | 1
+}

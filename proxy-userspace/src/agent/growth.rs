@@ -1,0 +1,160 @@
+//! Replacing full tables with larger ones, while changes go on.
+//!
+//! A program is bound to its maps, so a larger table means loading the programs again and
+//! swapping them in on every hook. Both steps are slow, and run on the `reload` thread.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+
+use super::job::Job;
+use crate::datapath::attach::Follower;
+use crate::datapath::conntrack::{Chore, Chores};
+use crate::datapath::nftables::Keeper;
+use crate::datapath::writer::{Tables, Writer};
+use crate::datapath::{Datapath, Limits, PinDir, Table};
+
+/// How long to wait after a table has failed to grow.
+const REST_AFTER_FAILURE: Duration = Duration::from_secs(30);
+
+/// Everything that holds the programs or the maps.
+#[derive(Clone)]
+pub struct Holders {
+    pub pins: Arc<PinDir>,
+    pub nftables: Arc<Keeper>,
+    pub follower: Arc<Follower>,
+    pub chores: Chores,
+}
+
+/// How a step has ended.
+pub enum Progress {
+    Loaded(Result<Box<Datapath>>),
+    Switched(Result<()>),
+}
+
+pub struct Growth {
+    holders: Holders,
+    limits: Limits,
+    /// Whether the programs log their decisions.
+    log: bool,
+    job: Option<Job<Progress>>,
+    rests_until: Instant,
+}
+
+impl Growth {
+    pub fn new(holders: Holders, limits: Limits, log: bool) -> Self {
+        Self {
+            holders,
+            limits,
+            log,
+            job: None,
+            rests_until: Instant::now(),
+        }
+    }
+
+    pub fn is_running(&self) -> bool {
+        self.job.is_some()
+    }
+
+    /// Whether `table` may grow to hold `needed` entries.
+    pub fn is_possible(&self, table: Table, needed: usize) -> bool {
+        self.limits.grown(table, needed).is_some() && Instant::now() >= self.rests_until
+    }
+
+    /// Starts to grow the tables that are nearly full, and one that `needs` more entries than
+    /// it can hold. It does nothing while an earlier growth is running.
+    pub fn start(
+        &mut self,
+        needs: Option<(Table, usize)>,
+        writer: &mut Writer,
+        datapath: &Datapath,
+    ) {
+        if self.is_running() || Instant::now() < self.rests_until {
+            return;
+        }
+        let larger: BTreeMap<_, _> = (writer.nearly_full().chain(needs))
+            .filter_map(|(table, needed)| Some((table, self.limits.grown(table, needed)?)))
+            .filter(|(table, size)| *size as usize > writer.usage(*table).1)
+            .collect();
+        if larger.is_empty() {
+            return;
+        }
+        for (table, size) in &larger {
+            tracing::info!("growing the table `{}` to {size} entries", table.name());
+        }
+        let (pins, maps, log) = (self.holders.pins.clone(), datapath.maps.clone(), self.log);
+        writer.tables.begin_growth();
+        let started = self.run(move || {
+            let loaded = (pins.restore(&maps))
+                .and_then(|_| Datapath::load_larger(&pins, &maps, &larger, log));
+            Progress::Loaded(loaded.map(Box::new))
+        });
+        self.end_unless_running(started, &mut writer.tables);
+    }
+
+    /// Resolves when a step ends. Pass the result to [`Self::advance`].
+    pub async fn progress(&mut self) -> Progress {
+        let Some(job) = &mut self.job else {
+            return std::future::pending().await;
+        };
+        let progress = job.result().await;
+        self.job = None;
+        progress
+    }
+
+    pub fn advance(&mut self, progress: Progress, tables: &mut Tables, datapath: &mut Datapath) {
+        let result = match progress {
+            Progress::Loaded(loaded) => {
+                loaded.and_then(|larger| self.switch(*larger, tables, datapath))
+            }
+            Progress::Switched(result) => result,
+        };
+        self.end_unless_running(result, tables);
+    }
+
+    fn switch(
+        &mut self,
+        larger: Datapath,
+        tables: &mut Tables,
+        datapath: &mut Datapath,
+    ) -> Result<()> {
+        let Holders {
+            pins,
+            nftables,
+            follower,
+            chores,
+        } = self.holders.clone();
+        tables.catch_up(&larger.maps)?;
+        for ((name, old), (_, new)) in datapath.maps.named().zip(larger.maps.named()) {
+            if old.id != new.id {
+                pins.pin(new.fd(), &pins.path().join(name))?;
+            }
+        }
+        let programs = larger.programs.clone();
+        self.run(move || {
+            nftables.switch(programs.clone());
+            Progress::Switched(follower.switch(programs))
+        })?;
+        tables.switch_to(&larger.maps);
+        chores.send(Chore::Rebind(larger.maps.clone().into()));
+        *datapath = larger;
+        Ok(())
+    }
+
+    fn run(&mut self, step: impl FnOnce() -> Progress + Send + 'static) -> Result<()> {
+        self.job = Some(Job::start("reload", step)?);
+        Ok(())
+    }
+
+    fn end_unless_running(&mut self, result: Result<()>, tables: &mut Tables) {
+        if let Err(error) = result {
+            tracing::error!("can't grow the tables: {error:#}");
+            self.rests_until = Instant::now() + REST_AFTER_FAILURE;
+        }
+        if !self.is_running() {
+            tables.end_growth();
+        }
+    }
+}
