@@ -31,7 +31,12 @@ pub fn lint(workspace: &Workspace) -> Result<()> {
     programs.lint()?;
 
     announce("Running Clippy on everything else");
-    run(workspace
-        .cargo_release("clippy")
-        .args(["--all-targets", "--", "-D", "warnings"]))
+    // The first selection has the unit tests, and the second the tests that need root.
+    for targets in [&["--all-targets"][..], &["--test", "*"]] {
+        run(workspace
+            .cargo_release("clippy")
+            .args(targets)
+            .args(["--", "-D", "warnings"]))?;
+    }
+    Ok(())
 }

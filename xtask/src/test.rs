@@ -7,13 +7,15 @@ use anyhow::Result;
 
 use crate::progress::announce;
 use crate::totals::Totals;
-use crate::workspace::{TestBinary, Workspace};
+use crate::workspace::{EVERY_TEST, TestBinary, Workspace};
 use crate::{host, tools, vm};
 
 /// In the names of tests that mostly wait. An unfiltered run saves them for while the guest is running.
 const WAITING: &str = "waiting::";
 /// In the names of tests that need a guest. On this machine they are reported as skipped.
 const IN_GUEST: &str = "in_guest";
+/// Cargo's options that select test binaries start with these.
+const TARGET_FLAGS: [&str; 4] = ["--lib", "--bin", "--test", "--doc"];
 const FULL_FLAG: &str = "--full";
 /// Tells the lab's tests to run their slow cases too.
 const FULL_VARIABLE: &str = "EBPF_PROXY_LAB_FULL";
@@ -45,11 +47,15 @@ pub fn run(workspace: &Workspace, args: &[String]) -> Result<()> {
 
     announce("Running the tests");
     let cargo_test = |args: &[&str]| {
+        let cargos = || args.iter().take_while(|arg| **arg != "--");
+        let names_targets =
+            cargos().any(|arg| TARGET_FLAGS.iter().any(|flag| arg.starts_with(flag)));
         let mut totals = Totals::default();
         let status = totals.watch(
             workspace
                 .cargo_release("test")
                 .arg("--no-fail-fast")
+                .args(if names_targets { &[][..] } else { &EVERY_TEST })
                 .args(args)
                 .env("PATH", &path)
                 .envs(is_full.then_some((FULL_VARIABLE, "1")))
@@ -67,8 +73,9 @@ pub fn run(workspace: &Workspace, args: &[String]) -> Result<()> {
         first_round.extend(["--skip", IN_GUEST]);
     }
     let mut totals = cargo_test(&first_round)?;
+    totals += cargo_test(&["--doc"])?;
     let (waited, booted) = tools::overlap(
-        || cargo_test(&["--tests", "--", WAITING]),
+        || cargo_test(&["--", WAITING]),
         || Ok(on_oldest_kernel(workspace, &binaries, &path, fetched)),
     )?;
     totals += waited;

@@ -10,6 +10,9 @@ use toolchain::{KernelPrograms, process};
 
 use crate::progress::announce;
 
+/// Selects every test binary. `--tests` would leave out those that plain `cargo test` does.
+pub const EVERY_TEST: [&str; 4] = ["--lib", "--bins", "--test", "*"];
+
 pub struct Workspace {
     pub root: PathBuf,
     pub target_dir: PathBuf,
@@ -74,19 +77,19 @@ impl Workspace {
 
     /// Builds every program and every test.
     pub fn build_tests(&self) -> Result<Vec<TestBinary>> {
-        self.build_targets(&["--bins", "--tests"])
+        self.build_targets("test", &[&["--no-run"], &EVERY_TEST[..]].concat())
     }
 
     /// Builds the agent and the test binary `name`.
     pub fn build_test(&self, name: &str) -> Result<Vec<TestBinary>> {
-        self.build_targets(&["--bin", "ebpf-proxy", "--test", name])
+        self.build_targets("build", &["--bin", "ebpf-proxy", "--test", name])
     }
 
-    fn build_targets(&self, targets: &[&str]) -> Result<Vec<TestBinary>> {
+    fn build_targets(&self, subcommand: &str, targets: &[&str]) -> Result<Vec<TestBinary>> {
         self.kernel_programs()?;
         announce("Building the agent and the tests");
         let output = self
-            .cargo_release("build")
+            .cargo_release(subcommand)
             .args(targets)
             .arg("--message-format=json-render-diagnostics")
             .stderr(Stdio::inherit())

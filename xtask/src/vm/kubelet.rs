@@ -10,7 +10,6 @@ use super::kernel::Kernel;
 use super::options::Options;
 use crate::dist::image::{self, Image};
 use crate::progress::announce;
-use crate::totals::Totals;
 use crate::tools::{self, apt};
 use crate::totals::Totals;
 use crate::workspace::Workspace;

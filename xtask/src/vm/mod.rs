@@ -16,7 +16,6 @@ use anyhow::{Context, Result, ensure};
 use self::guest::{Guest, Job};
 use self::kernel::Series;
 use self::options::Options;
-use crate::totals::Totals;
 use crate::tools;
 use crate::totals::Totals;
 use crate::workspace::{TestBinary, Workspace};
