@@ -1,158 +1,28 @@
 //! A whole cluster: the network between its nodes, its control plane and its Services.
 
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, OnceLock};
-use std::{env, fs, thread};
+use std::sync::Arc;
+use std::{fs, thread};
 
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
-use crate::addresses::{self, GATEWAY, MAX_NODES, Sequence};
+use crate::addresses::{self, MAX_NODES, Sequence};
 use crate::process::tail;
+use crate::publisher::Publisher;
+use crate::site::Site;
 use crate::store::Store;
 use crate::sync_marker::SyncMarker;
-use crate::{Cni, ControlPlane, Host, Ips, Launch, Node, Proxy, SocketLb, Targets};
-use crate::{cgroup, cni, in_parallel, seal};
-
-/// Where the proxies learn of Services.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Source {
-    /// A real etcd and kube-apiserver.
-    Kubernetes,
-    /// A folder given to `--manifests`. It needs no Kubernetes program.
-    Manifests,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Config {
-    pub cni: Cni,
-    /// Started on every node. For a different one on each, give [`Proxy::None`] here and call
-    /// [`Node::start_proxy`].
-    pub launch: Launch,
-    pub source: Source,
-    /// The zone of each node, and so the number of nodes.
-    pub zones: Vec<String>,
-    /// Its scenarios are reported as skipped, except in a full run.
-    pub is_extra: bool,
-}
-
-impl Config {
-    /// Three nodes, each in its own zone, with a control plane.
-    pub fn new(cni: Cni, launch: impl Into<Launch>) -> Self {
-        Self {
-            cni,
-            launch: launch.into(),
-            source: Source::Kubernetes,
-            zones: ["zone-a", "zone-b", "zone-c"].map(String::from).into(),
-            is_extra: false,
-        }
-    }
-
-    /// See [`Self::is_extra`].
-    pub fn extra(self) -> Self {
-        Self {
-            is_extra: true,
-            ..self
-        }
-    }
-}
-
-impl Default for Config {
-    fn default() -> Self {
-        Self::new(Cni::Routed, Proxy::Ours(SocketLb::All))
-    }
-}
-
-/// What a cluster's nodes share.
-pub(crate) struct Site {
-    pub(crate) cni: Cni,
-    pub(crate) fabric: Host,
-    pub(crate) cgroup: PathBuf,
-    pub(crate) unhooked_cgroup: PathBuf,
-    pub(crate) dir: PathBuf,
-    pub(crate) logs: PathBuf,
-    pub(crate) pins: PathBuf,
-    pub(crate) source_flag: String,
-    pub(crate) marker_targets: OnceLock<Targets>,
-}
-
-impl Site {
-    fn create(config: &Config) -> Result<Self> {
-        static CLUSTERS: Sequence = Sequence::new(1, u16::MAX);
-        let lab = seal::sealed_cgroup().context("call lab::seal() at the start of main")?;
-        let (cni, proxy) = (config.cni.name(), config.launch.proxy.name());
-        let name = format!("{}-{cni}-{proxy}", CLUSTERS.next());
-
-        let dir = Path::new("/run/lab").join(&name);
-        let pins = Path::new("/sys/fs/bpf").join(&name);
-        let logs = env::var_os("EBPF_PROXY_LAB_LOGS")
-            .map_or(dir.clone(), |kept| Path::new(&kept).join(&name));
-        for directory in [&dir.join("manifests"), &pins, &logs] {
-            fs::create_dir_all(directory)
-                .with_context(|| format!("creating {}", directory.display()))?;
-        }
-        let cgroup = cgroup::child(&lab, &name)?;
-        let unhooked_cgroup = cgroup::child(&cgroup, "unhooked")?;
-
-        let fabric = Host::create("fabric", GATEWAY, None, &unhooked_cgroup)?;
-        cni::set_bridge_netfilter(&fabric, false)?;
-        fabric.ip(&format!(
-            "link set lo up
-             link add switch address 02:00:00:00:00:01 up type bridge mcast_snooping 0
-             address add {}/16 dev switch
-             address add {}/64 dev switch nodad
-             route add blackhole 0.0.0.0/0
-             route add blackhole ::/0",
-            GATEWAY.v4, GATEWAY.v6
-        ))?;
-        let source_flag = match config.source {
-            Source::Kubernetes => format!("--kubeconfig={}/proxy.kubeconfig", dir.display()),
-            Source::Manifests => format!("--manifests={}/manifests", dir.display()),
-        };
-        Ok(Self {
-            cni: config.cni,
-            fabric,
-            cgroup,
-            unhooked_cgroup,
-            dir,
-            logs,
-            pins,
-            source_flag,
-            marker_targets: OnceLock::new(),
-        })
-    }
-
-    /// Connects a host's `eth0` to the switch, at a new port called `port`.
-    pub(crate) fn plug_in(&self, host: &Host, port: &str) -> Result<()> {
-        self.fabric.ip(&format!(
-            "link add {port} master switch up type veth peer name eth0 netns {}",
-            host.netns_path()
-        ))?;
-        host.ip(&cni::on_link(host.ips(), GATEWAY))?;
-        host.wait_for_link(GATEWAY)
-    }
-}
-
-impl Drop for Site {
-    /// Frees memory for the next cluster. Whatever stays goes with the lab.
-    fn drop(&mut self) {
-        let _ = fs::remove_dir_all(&self.pins);
-        let _ = fs::remove_dir_all(&self.dir);
-        let _ = cgroup::remove(&self.cgroup);
-    }
-}
+use crate::{Config, ControlPlane, Host, Ips, Node, Source, Spec, in_parallel};
 
 /// A dual-stack cluster. Several can run at once, and threads can share one.
 pub struct Cluster {
     // Fields drop in this order: the proxies stop before their API server does.
-    pub(crate) sync_marker: SyncMarker,
+    sync_marker: SyncMarker,
     nodes: Vec<Node>,
-    pub(crate) store: Store,
-    pub(crate) site: Arc<Site>,
+    pub(crate) publisher: Publisher,
+    site: Arc<Site>,
     config: Config,
-    pub(crate) service_numbers: Sequence,
-    pub(crate) node_ports: Sequence,
-    external_ips: Sequence,
     outsiders: Sequence,
     scratch_dirs: Sequence,
 }
@@ -185,12 +55,9 @@ impl Cluster {
         Ok(Self {
             sync_marker: SyncMarker::default(),
             nodes,
-            store,
+            publisher: Publisher::new(store),
             site,
             config,
-            service_numbers: Sequence::new(10, 65000),
-            node_ports: Sequence::new(30000, 32767),
-            external_ips: Sequence::new(1, 65000),
             outsiders: Sequence::new(257, 65000),
             scratch_dirs: Sequence::new(1, u16::MAX),
         })
@@ -232,12 +99,17 @@ impl Cluster {
 
     /// Unused addresses for an externalIP or a load balancer. No host owns them.
     pub fn external_ips(&self) -> Ips {
-        addresses::external(self.external_ips.next())
+        self.publisher.external_ips()
+    }
+
+    /// A spec with addresses of its own, and a number after `name`. Nothing is written.
+    pub fn spec(&self, name: &str) -> Spec {
+        self.publisher.spec(name)
     }
 
     /// Fails in a cluster that reads manifests.
     pub fn control_plane(&self) -> Result<&ControlPlane> {
-        match &self.store {
+        match &self.publisher.store {
             Store::Api(api) => Ok(api),
             Store::Manifests(_) => anyhow::bail!("this cluster has no API server"),
         }
@@ -245,18 +117,18 @@ impl Cluster {
 
     /// The folder that the agents watch. Fails in a cluster that has an API server.
     pub fn manifests(&self) -> Result<&Path> {
-        self.store
+        self.publisher.store
             .manifests()
             .context("this cluster reads no manifests")
     }
 
     /// Creates or replaces any object, with its status, and does not wait for the proxies.
     pub fn apply(&self, object: &Value) -> Result<()> {
-        self.store.put(object, true)
+        self.publisher.store.put(object, true)
     }
 
     pub fn delete(&self, object: &Value) -> Result<()> {
-        self.store.delete(object)
+        self.publisher.store.delete(object)
     }
 
     /// Waits until every running proxy has acted on all the Services and slices written so far.
@@ -265,7 +137,7 @@ impl Cluster {
     /// It watches a Service of its own, `marker`, which its first call creates.
     pub fn settle(&self) -> Result<()> {
         self.sync_marker
-            .settle(self)
+            .settle(&self.nodes, &self.publisher)
             .context("the proxies did not catch up")
     }
 

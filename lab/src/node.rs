@@ -4,15 +4,17 @@ use std::ops::Deref;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Value, json};
 
 use crate::addresses::{self, Sequence};
-use crate::cluster::Site;
 use crate::process::read_log;
-use crate::{BACKEND_PORT, Backend, Cni, Host, Launch, Process, Proxy};
-use crate::{cgroup, cni, lock, proxy, sync_marker};
+use crate::proxy::Placement;
+use crate::site::Site;
+use crate::{BACKEND_PORT, Backend, Cni, Host, Launch, Outcome, Process, Proxy, Targets};
+use crate::{cgroup, cni, eventually, lock, proxy};
 
 /// Like a hardened node, this drops whatever conntrack can't place in a connection. A proxy that
 /// shows netfilter only one direction of a flow fails here.
@@ -27,7 +29,7 @@ pub struct Node {
     host: Host,
     index: u8,
     zone: String,
-    site: Arc<Site>,
+    pub(crate) site: Arc<Site>,
     cgroup_root: PathBuf,
     pods_cgroup: PathBuf,
     pin_dir: PathBuf,
@@ -181,11 +183,32 @@ impl Node {
     fn served(&self, pod: Host) -> Result<Host> {
         pod.wait_for_link(self.ips())?;
         if let Some(targets) = self.site.marker_targets.get() {
-            sync_marker::wait_until_served(self, &pod, targets)
+            self.wait_until_served(&pod, targets)
                 .context("the proxy does not serve a new pod")?;
         }
         Ok(pod)
     }
+
+/// Waits until `client` gets answers from `targets`, unless the node's proxy was stopped.
+pub(crate) fn wait_until_served(&self, client: &Host, targets: &Targets) -> Result<()> {
+    for target in targets {
+        // Short at first, since a miss may be silent, and longer in case the machine is busy.
+        let mut timeout = Duration::from_millis(4);
+        eventually(|| {
+            match self.proxy().as_mut().map(|proxy| proxy.check_running()) {
+                None => return Ok(Ok(())),
+                Some(Ok(())) => {}
+                Some(exited) => return Ok(exited),
+            }
+            timeout = (timeout * 5 / 4).min(Duration::from_millis(250));
+            match client.probe(target, timeout)? {
+                Outcome::Answered(_) => Ok(Ok(())),
+                outcome => bail!("{client} to {target}: {outcome}"),
+            }
+        })??;
+    }
+    Ok(())
+}
 
     /// Cuts the node off in silence, as a power cut looks to the others. Its link stays up.
     pub fn unplug(&self) -> Result<()> {
@@ -218,8 +241,14 @@ impl Node {
         &self.pin_dir
     }
 
-    pub(crate) fn source_flag(&self) -> &str {
-        &self.site.source_flag
+    /// The command that runs `launch` on this node, if it has a proxy.
+    pub fn proxy_command(&self, launch: &Launch) -> Result<Option<Command>> {
+        launch.command(&Placement {
+            node_name: self.name(),
+            source_flag: &self.site.source_flag,
+            cgroup_root: &self.cgroup_root,
+            pin_dir: &self.pin_dir,
+        })
     }
 
     /// Starts a proxy without waiting for it. [`Cluster::settle`](crate::Cluster::settle) waits.
@@ -227,7 +256,7 @@ impl Node {
         let launch = launch.into();
         let mut proxy = self.proxy();
         ensure!(proxy.is_none(), "{} already runs a proxy", self.name());
-        if let Some(mut command) = launch.command(self)? {
+        if let Some(mut command) = self.proxy_command(&launch)? {
             *proxy = Some(self.spawn(&mut command, &self.proxy_log_path())?);
         }
         *lock(&self.launch) = launch;

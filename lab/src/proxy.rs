@@ -7,7 +7,7 @@ use std::process::Command;
 use anyhow::{Result, bail, ensure};
 
 use crate::addresses::CLUSTER_CIDRS;
-use crate::{Node, program};
+use crate::program;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Proxy {
@@ -84,6 +84,14 @@ pub struct Launch {
     pub binary: Option<PathBuf>,
 }
 
+/// What a proxy's command line says of its node.
+pub(crate) struct Placement<'a> {
+    pub(crate) node_name: &'a str,
+    pub(crate) source_flag: &'a str,
+    pub(crate) cgroup_root: &'a Path,
+    pub(crate) pin_dir: &'a Path,
+}
+
 impl From<Proxy> for Launch {
     fn from(proxy: Proxy) -> Self {
         proxy.with_flags(&[])
@@ -91,21 +99,21 @@ impl From<Proxy> for Launch {
 }
 
 impl Launch {
-    /// With pins in a second folder of `node`'s own, as for a rollback.
-    pub fn with_spare_pin_dir(mut self, node: &Node) -> Self {
-        self.flags.push(spare_pin_dir_flag(node));
+    /// With pins in a second folder of the node's own, beside its `pin_dir`, as for a rollback.
+    pub fn with_spare_pin_dir(mut self, pin_dir: &Path) -> Self {
+        self.flags.push(spare_pin_dir_flag(pin_dir));
         self
     }
 
     /// The command that runs the proxy on `node`, if there is a proxy.
-    pub fn command(&self, node: &Node) -> Result<Option<Command>> {
+    pub(crate) fn command(&self, node: &Placement) -> Result<Option<Command>> {
         let mut confining = vec![
             "--conntrack-max-per-core=0".to_owned(),
             "--oom-score-adj=0".to_owned(),
         ];
         let mut defaults = vec![
-            node.source_flag().to_owned(),
-            format!("--hostname-override={}", node.name()),
+            node.source_flag.to_owned(),
+            format!("--hostname-override={}", node.node_name),
             format!("--cluster-cidr={}", CLUSTER_CIDRS.join(",")),
         ];
         let kube_proxy_flags = |mode| {
@@ -124,10 +132,10 @@ impl Launch {
             Proxy::Conntrack => defaults.extend(["--socket-lb=off".into(), "--tc-lb=off".into()]),
         }
         if self.proxy.is_ours() {
-            confining.push(format!("--cgroup-root={}", node.cgroup_root().display()));
-            confining.push(format!("--pin-dir={}", node.pin_dir().display()));
+            confining.push(format!("--cgroup-root={}", node.cgroup_root.display()));
+            confining.push(format!("--pin-dir={}", node.pin_dir.display()));
         }
-        let spare = spare_pin_dir_flag(node);
+        let spare = spare_pin_dir_flag(node.pin_dir);
         for own in self.flags.iter().filter(|own| **own != spare) {
             if let Some(flag) = confining.iter().find(|flag| name(flag) == name(own)) {
                 bail!("the lab always passes {flag}, which keeps the proxy off the machine");
@@ -154,8 +162,8 @@ fn name(flag: &str) -> &str {
     flag.split_once('=').map_or(flag, |(name, _)| name)
 }
 
-fn spare_pin_dir_flag(node: &Node) -> String {
-    format!("--pin-dir={}-spare", node.pin_dir().display())
+fn spare_pin_dir_flag(pin_dir: &Path) -> String {
+    format!("--pin-dir={}-spare", pin_dir.display())
 }
 
 /// kube-proxy 1.34 can hear of its Node before its proxier listens. It then ignores zone hints for

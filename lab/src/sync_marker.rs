@@ -9,12 +9,12 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Condvar, Mutex, PoisonError};
 use std::time::Duration;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, ensure};
 
 use crate::proxy::has_missed_its_zone;
-use crate::service::Published;
+use crate::publisher::{Published, Publisher};
 use crate::{
-    BACKEND_PORT, Backend, Cluster, Connection, Host, Node, Outcome, Policy, Spec, Targets,
+    BACKEND_PORT, Backend, Connection, Host, Node, Outcome, Policy, Spec,
 };
 use crate::{eventually, in_parallel, lock, udp};
 
@@ -55,7 +55,7 @@ struct Stage {
 }
 
 impl SyncMarker {
-    pub(crate) fn settle(&self, cluster: &Cluster) -> Result<()> {
+    pub(crate) fn settle(&self, nodes: &[Node], publisher: &Publisher) -> Result<()> {
         let wanted = self.begun.load(Ordering::SeqCst) + 2;
         loop {
             let mut progress = self
@@ -71,7 +71,7 @@ impl SyncMarker {
             drop(progress);
 
             let round = self.begun.fetch_add(1, Ordering::SeqCst) + 1;
-            let outcome = self.play(cluster, round);
+            let outcome = self.play(nodes, publisher, round);
 
             let mut progress = lock(&self.progress);
             progress.in_a_round = false;
@@ -86,22 +86,22 @@ impl SyncMarker {
         }
     }
 
-    fn play(&self, cluster: &Cluster, round: u64) -> Result<Round> {
+    fn play(&self, nodes: &[Node], publisher: &Publisher, round: u64) -> Result<Round> {
         let mut stage = lock(&self.stage);
         let stage = match &mut *stage {
             Some(stage) => stage,
-            empty => empty.insert(Stage::build(cluster)?),
+            empty => empty.insert(Stage::build(nodes, publisher)?),
         };
         // Slices name their ports, so a new port needs the edits of both kinds of object.
         let port = STEADY_PORT + 1 + (round % 9999) as u16;
-        let old_flows = stage.open_conntrack_flows(cluster);
+        let old_flows = stage.open_conntrack_flows(nodes);
         stage.port = Some(port);
         stage.spec.ports([udp(STEADY_PORT), udp(port)]);
-        stage.published.update(cluster, &mut stage.spec)?;
+        stage.published.update(publisher, &mut stage.spec)?;
 
         let targets = stage.spec.cluster_ip(port);
-        for (node, (client, _)) in cluster.nodes().iter().zip(&stage.pods) {
-            wait_until_served(node, client, &targets)?;
+        for (node, (client, _)) in nodes.iter().zip(&stage.pods) {
+            node.wait_until_served(client, &targets)?;
         }
         for (node, mut flow) in old_flows {
             eventually(|| {
@@ -115,10 +115,10 @@ impl SyncMarker {
             })?;
         }
         let steady = || stage.spec.cluster_ip(STEADY_PORT);
-        cluster.site.marker_targets.get_or_init(steady);
+        nodes[0].site.marker_targets.get_or_init(steady);
 
         let mut outcome = Round::Served;
-        for node in cluster.nodes().iter().filter(|node| needs_restart(node)) {
+        for node in nodes.iter().filter(|node| needs_restart(node)) {
             node.restart_proxy()?;
             outcome = Round::Void;
         }
@@ -127,12 +127,12 @@ impl SyncMarker {
 }
 
 impl Stage {
-    fn build(cluster: &Cluster) -> Result<Self> {
-        let pods = in_parallel(cluster.nodes(), |node| {
+    fn build(nodes: &[Node], publisher: &Publisher) -> Result<Self> {
+        let pods = in_parallel(nodes, |node| {
             let backend = node.pod("marker")?.serve("marker", BACKEND_PORT)?;
             Ok((node.pod("marker-client")?, backend))
         })?;
-        let mut spec = cluster.spec("marker");
+        let mut spec = publisher.spec("marker");
         spec.named("marker")
             .internal_policy(Policy::Local)
             .backends(pods.iter().map(|(_, backend)| backend));
@@ -145,12 +145,12 @@ impl Stage {
     }
 
     /// A flow to the changing port from each node whose agent is serving it.
-    fn open_conntrack_flows<'a>(&self, cluster: &'a Cluster) -> Vec<(&'a Node, Connection)> {
+    fn open_conntrack_flows<'a>(&self, nodes: &'a [Node]) -> Vec<(&'a Node, Connection)> {
         let mut flows = Vec::new();
         let Some(port) = self.port else {
             return flows;
         };
-        for node in cluster.nodes() {
+        for node in nodes {
             if node.launch().proxy.is_ours()
                 && node.proxy().is_some()
                 && let Ok(mut flow) = node.connect(self.spec.cluster_ip(port).udp()[0])
@@ -168,23 +168,3 @@ fn needs_restart(node: &Node) -> bool {
         && (node.proxy().as_ref()).is_some_and(|proxy| has_missed_its_zone(&proxy.log()))
 }
 
-/// Waits until `client` gets answers from `targets`, unless its node's proxy was stopped.
-pub(crate) fn wait_until_served(node: &Node, client: &Host, targets: &Targets) -> Result<()> {
-    for target in targets {
-        // Short at first, since a miss may be silent, and longer in case the machine is busy.
-        let mut timeout = Duration::from_millis(4);
-        eventually(|| {
-            match node.proxy().as_mut().map(|proxy| proxy.check_running()) {
-                None => return Ok(Ok(())),
-                Some(Ok(())) => {}
-                Some(exited) => return Ok(exited),
-            }
-            timeout = (timeout * 5 / 4).min(Duration::from_millis(250));
-            match client.probe(target, timeout)? {
-                Outcome::Answered(_) => Ok(Ok(())),
-                outcome => bail!("{client} to {target}: {outcome}"),
-            }
-        })??;
-    }
-    Ok(())
-}

@@ -5,8 +5,7 @@ use std::time::Duration;
 use anyhow::Result;
 
 use super::load::{Attempts, Failure};
-use super::testbed::label;
-use crate::Proxy;
+use crate::{Proxy, SocketLb};
 
 #[derive(Debug)]
 pub struct Finding {
@@ -76,3 +75,15 @@ impl Finding {
         self.deadlines.push(Deadline { what, took, limit });
     }
 }
+
+pub fn label(proxy: Proxy) -> &'static str {
+    match proxy {
+        Proxy::Ours(SocketLb::Off) => "ebpf-proxy, tc path",
+        Proxy::Conntrack => "ebpf-proxy, conntrack path",
+        Proxy::Ours(_) => "ebpf-proxy",
+        Proxy::Nftables => "kube-proxy nftables",
+        Proxy::Iptables => "kube-proxy iptables",
+        Proxy::None => "no proxy",
+    }
+}
+

@@ -6,7 +6,8 @@ use std::net::UdpSocket;
 
 use anyhow::{Context, Result, ensure};
 
-use super::testbed::{RECOVERY, Testbed, check_sides, label, our_tables};
+use super::finding::label;
+use super::testbed::{RECOVERY, Testbed, check_sides, our_tables};
 use super::{Finding, Setup};
 use crate::{Cni, Endpoint, Host, Kind, Launch, Node, PATIENCE, Protocol, Proxy, Service};
 use crate::{Source, Spec, Target, within};
@@ -93,8 +94,8 @@ fn follow(testbed: &Testbed, canary: &Spec, backend: usize) -> Result<super::tes
 
 /// The agent starts beside kube-proxy, which holds the health and metrics ports until it stops.
 fn take_over(testbed: &Testbed, node: &Node, successor: Proxy) -> Result<()> {
-    let mut command = Launch::from(successor)
-        .command(node)?
+    let mut command = node
+        .proxy_command(&Launch::from(successor))?
         .context("no agent to start")?;
     let mut agent = node.spawn(&mut command, &testbed.cluster.scratch_dir()?.join("log"))?;
     within(RECOVERY, || {

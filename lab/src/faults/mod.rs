@@ -12,32 +12,16 @@ mod migration;
 mod nodes;
 mod pressure;
 mod relay;
+mod setup;
 mod soak;
 mod testbed;
-
-use std::time::Duration;
 
 use anyhow::Result;
 
 pub use finding::{Deadline, Finding};
 pub use load::{Attempts, Traffic, under_load};
+pub use setup::{Setup, is_full_run};
 pub use soak::soak;
-
-use crate::Proxy;
-
-pub struct Setup {
-    /// The modes of kube-proxy that suffer the fault too, where it applies to them.
-    pub peers: Vec<Proxy>,
-    /// The time between a client's new connections, over each of TCP and UDP.
-    pub pace: Duration,
-    /// The heavy loads keep their rates, and have this percentage of their length and flows.
-    pub scale_percent: usize,
-}
-
-/// Whether `EBPF_PROXY_LAB_FULL=1` asks tests for the cases that the default run leaves out.
-pub fn is_full_run() -> bool {
-    std::env::var_os("EBPF_PROXY_LAB_FULL").is_some_and(|value| value == "1")
-}
 
 /// A story with a cluster of its own. It fails only if it could not be told to its end.
 pub struct Fault {

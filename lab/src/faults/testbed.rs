@@ -278,17 +278,6 @@ pub fn check_sides<T>(
     checked.collect()
 }
 
-pub fn label(proxy: Proxy) -> &'static str {
-    match proxy {
-        Proxy::Ours(SocketLb::Off) => "ebpf-proxy, tc path",
-        Proxy::Conntrack => "ebpf-proxy, conntrack path",
-        Proxy::Ours(_) => "ebpf-proxy",
-        Proxy::Nftables => "kube-proxy nftables",
-        Proxy::Iptables => "kube-proxy iptables",
-        Proxy::None => "no proxy",
-    }
-}
-
 /// The number of entries in each map that follows the Services.
 pub fn service_entries(node: &Node) -> Result<BTreeMap<&'static str, usize>> {
     let maps = [

@@ -9,7 +9,7 @@ use lab::suite::Scenario;
 use lab::{Cluster, Node, Proxy, program, scenario};
 use serde_json::{Value, json};
 
-use crate::{
+use crate::support::{
     attempt, find, has_line, pod_on_tc, text, with_foreign_cgroup_program, without_api_server,
 };
 

@@ -7,7 +7,7 @@ use lab::suite::Scenario;
 use lab::{Backend, Cluster, Host, Kind, Node, Policy, Target, eventually, scenario, tcp};
 use serde_json::{Value, json};
 
-use crate::{error, find, has_line, json, text};
+use crate::support::{error, find, has_line, json, text};
 
 pub fn scenarios() -> Vec<Scenario> {
     vec![

@@ -13,7 +13,7 @@ use lab::{
 use serde_json::json;
 
 use crate::check::{check, finds};
-use crate::{
+use crate::support::{
     error, find, has_line, json, tc, text, with_foreign_cgroup_program, without_api_server,
 };
 
@@ -187,7 +187,7 @@ fn hooks_on_the_wrong_cgroup_are_never_ready(c: &Cluster) -> Result<()> {
     // It looks like a root to its own processes, and holds none of the node's processes.
     let wrong = node.cgroup_root().join("container");
     fs::create_dir(&wrong)?;
-    let mut command = node.launch().command(node)?.context("no agent")?;
+    let mut command = node.proxy_command(&node.launch())?.context("no agent")?;
     command.arg("--cgroup-root").arg(&wrong);
     let agent = node.spawn(&mut command, &c.scratch_dir()?.join("log"))?;
     eventually(|| has_line(&agent.log(), &["not ready", "--cgroup-root"]))?;

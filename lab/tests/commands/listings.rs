@@ -10,7 +10,7 @@ use lab::suite::Scenario;
 use lab::{Cluster, Kind, eventually, scenario, tcp};
 use serde_json::{Value, json};
 
-use crate::{error, find, formatted, has_line, json, pod_on_tc, text, without_api_server};
+use crate::support::{error, find, formatted, has_line, json, pod_on_tc, text, without_api_server};
 
 pub fn scenarios() -> Vec<Scenario> {
     vec![

@@ -8,7 +8,7 @@ use lab::{
     Cluster, Family, Kind, PATIENCE, Policy, Targets, meanwhile, program, scenario, tcp, udp,
 };
 
-use crate::{pod_on_tc, without_api_server};
+use crate::support::{pod_on_tc, without_api_server};
 
 const MANUAL: &str = include_str!("../../../docs/commands.md");
 

@@ -11,7 +11,7 @@ use lab::{
 use serde_json::{Value, json};
 
 use crate::explain::case;
-use crate::{DATAPATH, find, has_line, json, pod_on_tc, tc, text};
+use crate::support::{DATAPATH, find, has_line, json, pod_on_tc, tc, text};
 
 pub fn scenarios() -> Vec<Scenario> {
     vec![

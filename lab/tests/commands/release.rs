@@ -5,7 +5,7 @@ use lab::suite::Scenario;
 use lab::{Cluster, Kind, PATIENCE, scenario};
 
 use crate::check::check;
-use crate::json;
+use crate::support::json;
 
 pub fn scenarios() -> Vec<Scenario> {
     vec![scenario!(released_fields_are_kept)]

@@ -6,7 +6,7 @@ use lab::{Cluster, Node, Spec, program, scenario, tcp};
 use serde_json::json;
 
 use crate::check::check;
-use crate::{DATAPATH, find, without_api_server};
+use crate::support::{DATAPATH, find, without_api_server};
 
 pub fn scenarios() -> Vec<Scenario> {
     vec![

@@ -9,7 +9,7 @@ use lab::suite::Scenario;
 use lab::{Cluster, Node, PATIENCE, Process, Targets, scenario, within};
 use serde_json::{Value, json};
 
-use crate::{error, find, has_line, pod_on_tc};
+use crate::support::{error, find, has_line, pod_on_tc};
 
 pub fn scenarios() -> Vec<Scenario> {
     vec![

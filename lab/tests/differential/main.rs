@@ -8,6 +8,7 @@
 mod compare;
 mod random;
 mod sample;
+mod side;
 mod surroundings;
 mod tolerated;
 mod twins;

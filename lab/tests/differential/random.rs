@@ -7,7 +7,7 @@ use lab::addresses::CLUSTER_CIDRS;
 use lab::{Cluster, Cni, Endpoint, Family, Host, Ips, Kind, Policy, Proxy, SocketLb, Spec};
 use lab::{Target, Targets, tcp, udp};
 
-use crate::twins::{Client, Side};
+use crate::side::{Client, Side};
 use crate::uplink;
 
 const MOST_ENDPOINTS: usize = 5;

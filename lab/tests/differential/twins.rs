@@ -4,7 +4,6 @@ use std::net::Ipv4Addr;
 use std::sync::Mutex;
 
 use anyhow::{Context, Result, ensure};
-use lab::addresses::SERVICE_CIDRS;
 use lab::{Backend, Cluster, Cni, Config, Host, Launch, Node, Proxy, Service, Spec};
 use lab::{Target, in_parallel};
 
@@ -13,7 +12,7 @@ use crate::random::{Dice, Draft, describe, keep_on_conntrack};
 use crate::sample::Sample;
 use crate::surroundings::Surroundings;
 use crate::tolerated::Circumstances;
-use crate::uplink;
+use crate::side::Side;
 
 const SERVICES: usize = 12;
 /// The first creates the Services, and each later one edits or replaces them all.
@@ -21,9 +20,6 @@ const ROUNDS: usize = 3;
 const PROBES_PER_SERVICE: usize = 12;
 /// A probe of a drop only waits, so this is well above the number of cores.
 const PROBES_AT_ONCE: usize = 36;
-
-/// Where the lab takes externalIPs and load balancer addresses from.
-const EXTERNAL_CIDRS: [&str; 2] = ["198.18.0.0/16", "2001:db8::/64"];
 
 /// A deliberate error in what this proxy is given.
 #[derive(Clone, Copy)]
@@ -41,80 +37,6 @@ pub struct Story {
     /// This proxy's setting on every node. By default, each of the three has a node.
     pub proxy: Option<Proxy>,
     pub fault: Option<Fault>,
-}
-
-pub struct Client {
-    pub host: Host,
-    /// The node that first sees its packets for a ClusterIP or a load balancer.
-    pub node: usize,
-}
-
-pub struct Side {
-    pub clients: Vec<Client>,
-    pub backends: Vec<Backend>,
-    pub cluster: Cluster,
-}
-
-impl Side {
-    /// Makes hosts in a fixed order, which gives them the same addresses on both sides.
-    fn start(cni: Cni) -> Result<Self> {
-        let mut config = Config::new(cni, Proxy::None);
-        config.zones = ["zone-a", "zone-a", "zone-b"].map(String::from).into();
-        let cluster = Cluster::start(config)?;
-        uplink::connect(&cluster)?;
-        let (mut clients, mut backends) = (Vec::new(), Vec::new());
-        for (index, node) in cluster.nodes().iter().enumerate() {
-            let outsider = cluster.outsider(&format!("outsider-{index}"))?;
-            for cidrs in [SERVICE_CIDRS, EXTERNAL_CIDRS, uplink::CIDRS] {
-                for (cidr, gateway) in cidrs.into_iter().zip(node.ips().both()) {
-                    outsider.ip(&format!("route add {cidr} via {gateway}"))?;
-                }
-            }
-            let calling_backend = node.backend(&format!("a{index}"))?;
-            let hosts = [
-                node.pod("pod")?,
-                node.unhooked_pod("unhooked")?,
-                Host::clone(node),
-                Host::clone(&calling_backend),
-                outsider,
-            ];
-            clients.extend(hosts.map(|host| Client { host, node: index }));
-            backends.extend([
-                calling_backend,
-                node.backend(&format!("b{index}"))?,
-                node.host_network_backend(&format!("host{index}"))?,
-            ]);
-            // kube-proxy reads all of conntrack at each sync, and most of it is closed probes.
-            node.sysctl(&[("netfilter/nf_conntrack_tcp_timeout_time_wait", "1")])?;
-        }
-        Ok(Self {
-            clients,
-            backends,
-            cluster,
-        })
-    }
-
-    fn relaunch(&self, launches: &[Launch]) -> Result<()> {
-        for (node, launch) in self.cluster.nodes().iter().zip(launches) {
-            node.kill_proxy();
-            node.start_proxy(launch.clone())?;
-        }
-        Ok(())
-    }
-
-    /// Makes `services` what `specs` say, and waits for the proxies.
-    fn publish<'c>(&'c self, services: &mut Vec<Service<'c>>, specs: Vec<Spec>) -> Result<()> {
-        services.retain(|service| specs.iter().any(|spec| spec.name == service.name));
-        for spec in specs {
-            match services.iter_mut().find(|old| old.name == spec.name) {
-                Some(old) => old.change_nowait(|s| s.with(|s| *s = spec))?,
-                None => services.push(self.cluster.service_nowait("", |s| s.with(|s| *s = spec))?),
-            }
-        }
-        self.cluster
-            .settle()
-            .with_context(|| self.cluster.log_tails())
-    }
 }
 
 pub struct Twins {

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use lab::{Kind, Node, Outcome, PATIENCE, meanwhile, within};
 
-use crate::OURS;
+use crate::testbed::OURS;
 use crate::testbed::{Testbed, await_attachment, patiently, run, without_proxies};
 
 const MODULE: &str = "xt_bpf";

@@ -18,12 +18,10 @@ use std::process::ExitCode;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use anyhow::{Result, anyhow};
-use lab::{Proxy, SocketLb};
+use lab::Proxy;
 use libtest_mimic::{Arguments, Trial};
 
-use crate::testbed::Testbed;
-
-const OURS: Proxy = Proxy::Ours(SocketLb::All);
+use crate::testbed::{OURS, Testbed};
 
 type Story = fn(&Testbed) -> Result<()>;
 

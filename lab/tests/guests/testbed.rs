@@ -10,6 +10,8 @@ use serde_json::json;
 
 use crate::api::Api;
 
+pub const OURS: Proxy = Proxy::Ours(lab::SocketLb::All);
+
 /// For a program to start on an emulated processor.
 pub const STARTUP: Duration = Duration::from_secs(600);
 

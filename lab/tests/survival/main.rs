@@ -2,13 +2,16 @@
 //! scheduler. How fast it does so is for that command to measure.
 
 mod schedulers;
+mod trial;
 
 use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use lab::faults::{self, Fault, Setup};
-use libtest_mimic::{Arguments, Trial};
+use libtest_mimic::Arguments;
+
+use crate::trial::trial;
 
 /// Faults mostly wait, but each has a cluster to start.
 const SIDE_BY_SIDE: usize = 5;
@@ -25,10 +28,6 @@ fn main() -> ExitCode {
         .map(|fault| trial(format!("faults::{}", fault.name), || survives(fault)));
     let trials = faults.chain(schedulers::trials()).collect();
     libtest_mimic::run(&arguments, trials).exit_code()
-}
-
-fn trial(name: String, test: impl FnOnce() -> Result<()> + Send + 'static) -> Trial {
-    Trial::test(name, || test().map_err(|error| format!("{error:#}").into()))
 }
 
 fn survives(fault: &Fault) -> Result<()> {

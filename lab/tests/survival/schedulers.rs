@@ -33,7 +33,7 @@ pub fn trials() -> Vec<Trial> {
     let mut trials = Vec::new();
     for (name, flags, story) in stories {
         for proxy in Proxy::PATHS {
-            trials.push(crate::trial(
+            trials.push(crate::trial::trial(
                 format!("schedulers::{}::{name}", proxy.name()),
                 move || {
                     let cluster = Cluster::start(Config {

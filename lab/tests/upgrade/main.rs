@@ -1,11 +1,11 @@
 //! A node moves from the real release, with pin layout 1, to this build and back, under load.
 
 mod node_under_test;
+mod plan;
 mod quiet;
 mod release;
 mod stories;
 
-use std::path::Path;
 use std::process::ExitCode;
 
 use anyhow::Result;
@@ -13,15 +13,10 @@ use lab::faults::is_full_run;
 use lab::{Cni, Proxy};
 use libtest_mimic::{Arguments, Completion, Trial};
 
+use crate::plan::Plan;
+
 /// Each story mostly waits, but has a cluster to start.
 const SIDE_BY_SIDE: usize = 2;
-
-/// The pod network, the settings of this build, and the release's binary.
-pub struct Plan<'a> {
-    cni: Cni,
-    proxy: Proxy,
-    release: &'a Path,
-}
 
 type Story = fn(&Plan) -> Result<()>;
 

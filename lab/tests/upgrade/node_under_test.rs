@@ -8,7 +8,7 @@ use lab::faults::under_load;
 use lab::{Backend, Cluster, Config, Host, Kind, Launch, Node, PATIENCE, Policy, Proxy};
 use lab::{Source, Spec, Targets, in_parallel};
 
-use crate::Plan;
+use crate::plan::Plan;
 use crate::quiet::QuietBackend;
 
 /// The time between each client's new connections.

@@ -7,28 +7,14 @@ use std::{fs, thread};
 
 use anyhow::{Context, Result, bail, ensure};
 use aya::maps::{Array, Map, MapData};
-use lab::{Cni, Launch, Node, Proxy, SocketLb, Source, eventually};
+use lab::{Cni, Node, Proxy, Source, eventually};
 
-use crate::Plan;
+use crate::plan::Plan;
 use crate::node_under_test::{Kept, NodeUnderTest};
 
 const MOST_KILLS: usize = 40;
 /// How long the node is left as each kill found it.
 const BETWEEN_LIVES: Duration = Duration::from_millis(200);
-
-impl Plan<'_> {
-    /// The release has no `--tc-lb`, and no conntrack path.
-    fn release(&self) -> Launch {
-        let proxy = match self.proxy {
-            Proxy::Conntrack => Proxy::Ours(SocketLb::Off),
-            proxy => proxy,
-        };
-        Launch {
-            binary: Some(self.release.into()),
-            ..proxy.into()
-        }
-    }
-}
 
 pub fn upgrade(plan: &Plan) -> Result<()> {
     upgrade_by(plan, |node| {
@@ -168,7 +154,7 @@ pub fn rollback(plan: &Plan) -> Result<()> {
 
     test.unnoticed(Kept::Connections, || {
         node.stop_proxy()?;
-        node.start_proxy(plan.release().with_spare_pin_dir(node))?;
+        node.start_proxy(plan.release().with_spare_pin_dir(node.pin_dir()))?;
         node.wait_until_ready()?;
         clean_up(node)
     })?;

@@ -12,8 +12,7 @@ use serde_json::json;
 use tokio::time::Instant;
 use tracing::info;
 
-use super::listener::{Reply, json_reply};
-use super::status_of;
+use super::listener::{Reply, json_reply, status_of};
 use crate::config::{Config, SourceConfig};
 use crate::model::Node;
 

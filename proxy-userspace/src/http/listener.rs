@@ -154,3 +154,11 @@ pub(super) fn text_reply(status: StatusCode, body: impl Into<Bytes>) -> Reply {
 pub(super) fn json_reply(status: StatusCode, body: &serde_json::Value) -> Reply {
     reply(status, "application/json", body.to_string())
 }
+
+pub fn status_of(healthy: bool) -> StatusCode {
+    if healthy {
+        StatusCode::OK
+    } else {
+        StatusCode::SERVICE_UNAVAILABLE
+    }
+}

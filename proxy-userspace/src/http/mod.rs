@@ -150,11 +150,3 @@ impl MetricsSite {
 fn not_found() -> Reply {
     text_reply(StatusCode::NOT_FOUND, "404 page not found\n")
 }
-
-fn status_of(healthy: bool) -> StatusCode {
-    if healthy {
-        StatusCode::OK
-    } else {
-        StatusCode::SERVICE_UNAVAILABLE
-    }
-}

@@ -1,6 +1,6 @@
 //! A table as an SVG bar chart.
 
-use crate::report::{Row, Table, figure};
+use crate::table::{Row, Table, figure};
 
 const WIDTH: usize = 860;
 const LABEL_WIDTH: usize = 380;

@@ -5,7 +5,8 @@ use lab::{Family, Source, in_parallel, tcp};
 
 use crate::control::Movers;
 use crate::options::Options;
-use crate::report::{MIB, Report, Table, progress};
+use crate::report::{MIB, Report, progress};
+use crate::table::Table;
 use crate::stats::Series;
 use crate::testbed::{Contender, Testbed};
 

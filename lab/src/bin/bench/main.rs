@@ -9,6 +9,7 @@ mod programs;
 mod report;
 mod scaling;
 mod stats;
+mod table;
 mod testbed;
 mod traffic;
 mod workload;

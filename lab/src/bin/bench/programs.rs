@@ -11,7 +11,8 @@ use aya::{TestRun, TestRunOptions};
 use lab::{Node, PATIENCE, Protocol, program};
 use serde_json::Value;
 
-use crate::report::{Report, Table, progress};
+use crate::report::{Report, progress};
+use crate::table::Table;
 use crate::stats::Series;
 use crate::testbed::{Contender, Testbed};
 use crate::workload::{stay_on_one_cpu, udp_exchange};

@@ -8,7 +8,8 @@ use lab::{Cluster, Endpoint, Family, Node, Source, Spec, eventually, tcp};
 
 use crate::control::{self, Movers};
 use crate::options::Options;
-use crate::report::{MIB, Report, Table, progress};
+use crate::report::{MIB, Report, progress};
+use crate::table::Table;
 use crate::stats::Series;
 use crate::testbed::{Contender, Testbed};
 use crate::traffic;

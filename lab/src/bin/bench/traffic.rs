@@ -5,7 +5,8 @@ use std::net::SocketAddr;
 use anyhow::{Context, Result};
 use lab::Host;
 
-use crate::report::{Report, Table, progress};
+use crate::report::{Report, progress};
+use crate::table::Table;
 use crate::stats::Series;
 use crate::testbed::{Contender, Station, Testbed};
 use crate::workload::{Lane, Workload, race};
