@@ -117,7 +117,8 @@ impl Cluster {
 
     /// The folder that the agents watch. Fails in a cluster that has an API server.
     pub fn manifests(&self) -> Result<&Path> {
-        self.publisher.store
+        self.publisher
+            .store
             .manifests()
             .context("this cluster reads no manifests")
     }

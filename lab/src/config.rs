@@ -50,4 +50,3 @@ impl Default for Config {
         Self::new(Cni::Routed, Proxy::Ours(SocketLb::All))
     }
 }
-

@@ -73,4 +73,3 @@ impl Endpoint {
         self
     }
 }
-

@@ -189,26 +189,26 @@ impl Node {
         Ok(pod)
     }
 
-/// Waits until `client` gets answers from `targets`, unless the node's proxy was stopped.
-pub(crate) fn wait_until_served(&self, client: &Host, targets: &Targets) -> Result<()> {
-    for target in targets {
-        // Short at first, since a miss may be silent, and longer in case the machine is busy.
-        let mut timeout = Duration::from_millis(4);
-        eventually(|| {
-            match self.proxy().as_mut().map(|proxy| proxy.check_running()) {
-                None => return Ok(Ok(())),
-                Some(Ok(())) => {}
-                Some(exited) => return Ok(exited),
-            }
-            timeout = (timeout * 5 / 4).min(Duration::from_millis(250));
-            match client.probe(target, timeout)? {
-                Outcome::Answered(_) => Ok(Ok(())),
-                outcome => bail!("{client} to {target}: {outcome}"),
-            }
-        })??;
+    /// Waits until `client` gets answers from `targets`, unless the node's proxy was stopped.
+    pub(crate) fn wait_until_served(&self, client: &Host, targets: &Targets) -> Result<()> {
+        for target in targets {
+            // Short at first, since a miss may be silent, and longer in case the machine is busy.
+            let mut timeout = Duration::from_millis(4);
+            eventually(|| {
+                match self.proxy().as_mut().map(|proxy| proxy.check_running()) {
+                    None => return Ok(Ok(())),
+                    Some(Ok(())) => {}
+                    Some(exited) => return Ok(exited),
+                }
+                timeout = (timeout * 5 / 4).min(Duration::from_millis(250));
+                match client.probe(target, timeout)? {
+                    Outcome::Answered(_) => Ok(Ok(())),
+                    outcome => bail!("{client} to {target}: {outcome}"),
+                }
+            })??;
+        }
+        Ok(())
     }
-    Ok(())
-}
 
     /// Cuts the node off in silence, as a power cut looks to the others. Its link stays up.
     pub fn unplug(&self) -> Result<()> {

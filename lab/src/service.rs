@@ -39,7 +39,6 @@ impl Cluster {
         service.change_nowait(describe)?;
         Ok(service)
     }
-
 }
 
 impl Service<'_> {
@@ -52,12 +51,14 @@ impl Service<'_> {
     /// Writes only the objects that the edit changes.
     pub fn change_nowait(&mut self, edit: impl FnOnce(&mut Spec) -> &mut Spec) -> Result<()> {
         edit(&mut self.spec);
-        self.published.update(&self.cluster.publisher, &mut self.spec)
+        self.published
+            .update(&self.cluster.publisher, &mut self.spec)
     }
 
     /// Deletes it, waits until every proxy has acted on that, and returns what it was.
     pub fn delete(mut self) -> Result<Spec> {
-        self.published.replace(&self.cluster.publisher, Vec::new())?;
+        self.published
+            .replace(&self.cluster.publisher, Vec::new())?;
         self.cluster.settle()?;
         Ok(self.spec.clone())
     }
@@ -83,4 +84,3 @@ impl Drop for Service<'_> {
         let _ = self.published.replace(&self.cluster.publisher, Vec::new());
     }
 }
-

@@ -87,4 +87,3 @@ impl Drop for Site {
         let _ = cgroup::remove(&self.cgroup);
     }
 }
-

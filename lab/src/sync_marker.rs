@@ -13,9 +13,7 @@ use anyhow::{Result, ensure};
 
 use crate::proxy::has_missed_its_zone;
 use crate::publisher::{Published, Publisher};
-use crate::{
-    BACKEND_PORT, Backend, Connection, Host, Node, Outcome, Policy, Spec,
-};
+use crate::{BACKEND_PORT, Backend, Connection, Host, Node, Outcome, Policy, Spec};
 use crate::{eventually, in_parallel, lock, udp};
 
 /// The port that never changes, on which new pods see that they are served.
@@ -167,4 +165,3 @@ fn needs_restart(node: &Node) -> bool {
     !node.launch().proxy.is_ours()
         && (node.proxy().as_ref()).is_some_and(|proxy| has_missed_its_zone(&proxy.log()))
 }
-

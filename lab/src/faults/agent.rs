@@ -141,7 +141,9 @@ fn check_size(node: &Node, map: &str, size: u32) -> Result<()> {
 
 fn start_second_agent(testbed: &Testbed, node: &Node) -> Result<()> {
     let before = node.attachments()?;
-    let mut command = node.proxy_command(&node.launch())?.context("no agent to start")?;
+    let mut command = node
+        .proxy_command(&node.launch())?
+        .context("no agent to start")?;
     let second = node.spawn(&mut command, &testbed.cluster.scratch_dir()?.join("log"))?;
     gives_up(second, &node.pin_dir().display().to_string())?;
     ensure!(

@@ -86,4 +86,3 @@ pub fn label(proxy: Proxy) -> &'static str {
         Proxy::None => "no proxy",
     }
 }
-

@@ -17,4 +17,3 @@ pub struct Setup {
 pub fn is_full_run() -> bool {
     std::env::var_os("EBPF_PROXY_LAB_FULL").is_some_and(|value| value == "1")
 }
-

@@ -47,4 +47,3 @@ fn main() -> ExitCode {
     ];
     lab::suite::run(&configs, &scenarios.concat())
 }
-

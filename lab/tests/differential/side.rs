@@ -82,4 +82,3 @@ impl Side {
             .with_context(|| self.cluster.log_tails())
     }
 }
-

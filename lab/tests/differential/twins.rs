@@ -3,16 +3,16 @@
 use std::net::Ipv4Addr;
 use std::sync::Mutex;
 
-use anyhow::{Context, Result, ensure};
-use lab::{Backend, Cluster, Cni, Config, Host, Launch, Node, Proxy, Service, Spec};
+use anyhow::{Result, ensure};
+use lab::{Cni, Launch, Node, Proxy, Spec};
 use lab::{Target, in_parallel};
 
 use crate::compare::{Report, compare};
 use crate::random::{Dice, Draft, describe, keep_on_conntrack};
 use crate::sample::Sample;
+use crate::side::Side;
 use crate::surroundings::Surroundings;
 use crate::tolerated::Circumstances;
-use crate::side::Side;
 
 const SERVICES: usize = 12;
 /// The first creates the Services, and each later one edits or replaces them all.

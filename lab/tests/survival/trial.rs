@@ -6,4 +6,3 @@ use libtest_mimic::Trial;
 pub fn trial(name: String, test: impl FnOnce() -> Result<()> + Send + 'static) -> Trial {
     Trial::test(name, || test().map_err(|error| format!("{error:#}").into()))
 }
-

@@ -9,8 +9,8 @@ use anyhow::{Context, Result, bail, ensure};
 use aya::maps::{Array, Map, MapData};
 use lab::{Cni, Node, Proxy, Source, eventually};
 
-use crate::plan::Plan;
 use crate::node_under_test::{Kept, NodeUnderTest};
+use crate::plan::Plan;
 
 const MOST_KILLS: usize = 40;
 /// How long the node is left as each kill found it.

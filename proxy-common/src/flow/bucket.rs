@@ -153,8 +153,11 @@ impl Bucket {
         let way = way % WAYS;
         self.flows[way] = *flow;
         self.flows[way].ownership = ownership as u8;
-        self.tags[Form::Original as usize][way] = Place::of(&original).tag;
-        self.tags[Form::Translated as usize][way] = Place::of(&translated).tag;
+        // Keeping both tuples until here would take more stack than the programs have.
+        let flow = core::hint::black_box(flow);
+        for form in [Form::Original, Form::Translated] {
+            self.tags[form as usize][way] = Place::of(&flow.request(form)).tag;
+        }
         Insertion::Inserted
     }
 

@@ -17,7 +17,7 @@ use crate::sys::skb::{Skb, Verdict};
 
 #[inline(always)]
 pub fn to_pod(skb: Skb) -> Verdict {
-    if prefilter::passes(skb, Direction::ToPod) {
+    if prefilter::passes_prefilter(skb, Direction::ToPod) {
         return Verdict::Next;
     }
     let mut packet = Packet::default();

@@ -18,7 +18,7 @@ use crate::sys::skb::{Skb, Verdict};
 
 #[inline(always)]
 pub fn from_pod(skb: Skb) -> Verdict {
-    if prefilter::passes(skb, Direction::FromPod) {
+    if prefilter::passes_prefilter(skb, Direction::FromPod) {
         return Verdict::Next;
     }
     let mut packet = Packet::default();

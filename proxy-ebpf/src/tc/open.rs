@@ -7,6 +7,7 @@ use proxy_common::policy::{self, Client, Path};
 use proxy_common::prefilter::FilterBit;
 use proxy_common::report::Outcome;
 use proxy_common::service::{FrontendKey, Scheduler};
+use proxy_common::time::Moment;
 
 use crate::flow::markers;
 use crate::flow::table::{self, Fate};
@@ -64,20 +65,16 @@ subprogram!(
         choice.decision.tuple = *request;
         (lb::decide(&mut choice, client, false, packet.now) == Outcome::Translated).then_some(())?;
 
-        let insertion =
-            if choice.decision.masquerade != 0 || frontend::backend_is_service(&choice.decision) {
-                Insertion::Clash
-            } else {
-                insert_service_flow(skb, packet, &choice, epoch)
-            };
+        let insertion = if choice.decision.masquerade != 0
+            || frontend::backend_is_service(&choice.decision)
+            || is_backend_used_directly(skb, packet, &choice)
+        {
+            Insertion::Clash
+        } else {
+            insert_service_flow(skb, packet, &choice, epoch)
+        };
         match insertion {
-            Insertion::Inserted => {
-                scheduler::count_connection(&choice);
-                if request.protocol == TCP {
-                    report::handshake_begun(&choice.decision.backend, packet.now);
-                }
-                report::record(&mut choice.decision, Path::Tc, Outcome::Translated);
-            }
+            Insertion::Inserted => note_opened(packet, &mut choice),
             Insertion::Exists => {}
             Insertion::Clash | Insertion::Full => {
                 if insertion == Insertion::Full {
@@ -88,6 +85,16 @@ subprogram!(
             }
         }
         Some(())
+    }
+);
+
+subprogram!(
+    fn note_opened(packet: &Packet, choice: &mut Choice) -> () {
+        scheduler::count_connection(choice);
+        if packet.tuple().protocol == TCP {
+            report::handshake_begun(&choice.decision.backend, packet.now);
+        }
+        report::record(&mut choice.decision, Path::Tc, Outcome::Translated);
     }
 );
 
@@ -143,31 +150,28 @@ subprogram!(
             .value(skb.device())
             .map_or(0, |device| device.bridge);
         flow.counted = (choice.frontend.scheduler() == Scheduler::LeastConnection).into();
-        if is_used_directly(skb, &flow) {
-            Insertion::Clash
-        } else {
-            table::insert(&flow)
-        }
+        table::insert(&flow)
     }
 );
 
-/// Whether a connection that the tc path doesn't translate has the flow's translated tuple.
-#[inline(always)]
-fn is_used_directly(skb: Skb, flow: &Flow) -> bool {
-    if flow.protocol == UDP {
-        // A UDP socket would only find itself. Its direct traffic leaves a marker instead.
-        markers::is_conntracks(&flow.request(Form::Translated), 0, flow.opened)
-    } else {
-        has_client_socket(skb, flow)
+subprogram!(
+    fn is_backend_used_directly(skb: Skb, packet: &Packet, choice: &Choice) -> bool {
+        let (request, backend) = (packet.tuple(), choice.decision.backend.endpoint());
+        let translated = Tuple::new(request.protocol, request.from(), backend);
+        is_used_directly(skb, &translated, packet.now)
     }
-}
+);
 
 subprogram!(
-    fn has_client_socket(skb: Skb, flow: &Flow) -> bool {
-        let translated: Tuple = flow.request(Form::Translated);
+    /// Whether a connection that the tc path doesn't translate has the tuple `translated`.
+    fn is_used_directly(skb: Skb, translated: &Tuple, now: Moment) -> bool {
+        if translated.protocol == UDP {
+            // A UDP socket would only find itself. Its direct traffic leaves a marker instead.
+            return markers::is_conntracks(translated, 0, now);
+        }
         DEVICES.value(skb.device()).is_some_and(|device| {
             device.peer_netns != Device::NO_PEER
-                && socket::sends(skb, &translated, device.peer_netns)
+                && socket::sends(skb, translated, device.peer_netns)
         })
     }
 );
@@ -198,7 +202,9 @@ subprogram!(
         begin(&mut flow, packet);
         for high_bits in 1..1 << (u16::BITS - Place::PORT_BITS) {
             flow.translated_port = flow.client_port ^ high_bits << Place::PORT_BITS;
-            if flow.translated_port < FIRST_UNPRIVILEGED || is_used_directly(skb, &flow) {
+            if flow.translated_port < FIRST_UNPRIVILEGED
+                || is_used_directly(skb, &flow.request(Form::Translated), packet.now)
+            {
                 continue;
             }
             match table::insert(&flow) {

@@ -30,16 +30,17 @@ pub fn read(skb: Skb, direction: Direction, packet: &mut Packet) -> Option<()> {
     (packet.shape != Shape::Other && matches!(packet.tuple().protocol, TCP | UDP)).then_some(())
 }
 
-/// Whether the packet can pass without being parsed in full. Any unusual packet is parsed.
-#[inline(always)]
-pub fn passes(skb: Skb, direction: Direction) -> bool {
-    let passes = match skb.ether_type() {
-        IPV4 => passes_v4(skb, direction),
-        IPV6 => passes_v6(skb, direction),
-        _ => return true,
-    };
-    passes == Some(true)
-}
+subprogram!(
+    /// Whether the packet can pass without being parsed in full. Any unusual packet is parsed.
+    pub fn passes_prefilter(skb: Skb, direction: Direction) -> bool {
+        let passes = match skb.ether_type() {
+            IPV4 => passes_v4(skb, direction),
+            IPV6 => passes_v6(skb, direction),
+            _ => return true,
+        };
+        passes == Some(true)
+    }
+);
 
 #[inline(always)]
 fn passes_v4(skb: Skb, direction: Direction) -> Option<bool> {

@@ -12,37 +12,41 @@ use crate::packet::{IPV4_LEN, IpLayer, Packet, Shape, parse_ip, ports_word};
 use crate::sys::skb::{Skb, Verdict};
 use crate::{maps, report};
 
+#[inline(always)]
+pub fn translate_packet(skb: Skb, packet: &Packet, target: &Tuple) -> Verdict {
+    let rewrite = || match packet.shape {
+        Shape::Error => {
+            let covered = rewrite_quoted_packet(skb, packet, target)?;
+            rewrite_error_header(skb, packet, target, covered)
+        }
+        _ => rewrite_headers(skb, packet, target),
+    };
+    let failure = if target.protocol == TCP && maps::is_leased(Signal::HoldAll, packet.now) {
+        Outcome::Held
+    } else if rewrite().is_none() {
+        Outcome::RewriteFailed
+    } else {
+        return Verdict::Next;
+    };
+    report::count(failure);
+    Verdict::Drop
+}
+
 subprogram!(
-    pub fn translate_packet(skb: Skb, packet: &Packet, target: &Tuple) -> Verdict {
-        let failure = if target.protocol == TCP && maps::is_leased(Signal::HoldAll, packet.now) {
-            Outcome::Held
-        } else if rewrite(skb, packet, target).is_none() {
-            Outcome::RewriteFailed
-        } else {
-            return Verdict::Next;
-        };
-        report::count(failure);
-        Verdict::Drop
+    fn rewrite_headers(skb: Skb, packet: &Packet, target: &Tuple) -> Option<()> {
+        let ip = &packet.ip;
+        if packet.shape == Shape::Transport && ip.is_v4() && ip.transport == IP_START + IPV4_LEN {
+            return rewrite_adjacent(skb, ip, target);
+        }
+        let addresses = readdress(skb, ip, IP_START, (target.source, target.destination))?;
+        if packet.shape == Shape::LaterFragment {
+            return Some(());
+        }
+        skb.store(ip.transport, &ports_word(target))?;
+        let ports = port_change(&ip.tuple, target);
+        skb.change_checksum(ip.transport_checksum(), addresses, ports)
     }
 );
-
-#[inline(always)]
-fn rewrite(skb: Skb, packet: &Packet, target: &Tuple) -> Option<()> {
-    let ip = &packet.ip;
-    if packet.shape == Shape::Error {
-        return rewrite_error(skb, target);
-    }
-    if packet.shape == Shape::Transport && ip.is_v4() && ip.transport == IP_START + IPV4_LEN {
-        return rewrite_adjacent(skb, ip, target);
-    }
-    let addresses = readdress(skb, ip, IP_START, (target.source, target.destination))?;
-    if packet.shape == Shape::LaterFragment {
-        return Some(());
-    }
-    skb.store(ip.transport, &ports_word(target))?;
-    let ports = port_change(&ip.tuple, target);
-    skb.change_checksum(ip.transport_checksum(), addresses, ports)
-}
 
 /// In IPv4 with no options, the header checksum, addresses and ports are one store.
 #[inline(always)]
@@ -92,16 +96,22 @@ fn readdress(skb: Skb, ip: &IpLayer, start: u32, (source, destination): (Ip, Ip)
 }
 
 subprogram!(
-    /// Translates the header that an error quotes, and the error's own.
-    fn rewrite_error(skb: Skb, target: &Tuple) -> Option<()> {
-        let (mut outer, mut quoted) = (IpLayer::default(), IpLayer::default());
-        parse_ip(skb, &mut outer, IP_START)?;
-        let start = icmp::read_quote(skb, &outer, &mut quoted)?;
-        let covered = rewrite_quote(skb, &quoted, start, outer.end, target)?;
+    /// Translates what an error quotes. Its result is that of [`rewrite_quote`].
+    fn rewrite_quoted_packet(skb: Skb, error: &Packet, target: &Tuple) -> Option<u32> {
+        let mut quoted = IpLayer::default();
+        let start = icmp::read_quote(skb, &error.ip, &mut quoted)?;
+        rewrite_quote(skb, &quoted, start, error.ip.end, target)
+    }
+);
 
+subprogram!(
+    /// Translates an error's own header, and adds `covered` to its ICMP checksum.
+    fn rewrite_error_header(skb: Skb, error: &Packet, target: &Tuple, covered: u32) -> Option<()> {
+        let mut outer = IpLayer::default();
+        parse_ip(skb, &mut outer, IP_START)?;
         // The error may come from a router. Its source changes only if the quoted
         // destination is translated, as in conntrack.
-        let source = if target.source == quoted.tuple.destination {
+        let source = if target.source == error.tuple().source {
             outer.tuple.source.bits()
         } else {
             target.source.bits()

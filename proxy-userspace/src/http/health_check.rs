@@ -9,8 +9,8 @@ use serde_json::json;
 use tokio::runtime::Handle;
 use tokio::sync::watch;
 
-use super::listener::{Listener, Reply, json_reply, status_of};
 use super::Health;
+use super::listener::{Listener, Reply, json_reply, status_of};
 use crate::model::{Family, ServiceKey};
 use crate::plan::HealthCheck;
 

@@ -12,8 +12,8 @@ use lab::{Source, in_parallel};
 use crate::control::{self, Latency, Movers};
 use crate::options::{Options, Part};
 use crate::report::{MIB, Report, progress};
-use crate::table::Table;
 use crate::stats::{Series, quantile};
+use crate::table::Table;
 use crate::testbed::{Contender, Station, Testbed};
 use crate::{programs, traffic};
 

@@ -6,8 +6,8 @@ use lab::{Family, Source, in_parallel, tcp};
 use crate::control::Movers;
 use crate::options::Options;
 use crate::report::{MIB, Report, progress};
-use crate::table::Table;
 use crate::stats::Series;
+use crate::table::Table;
 use crate::testbed::{Contender, Testbed};
 
 const SERVICES: u32 = 300;

@@ -12,8 +12,8 @@ use lab::{Node, PATIENCE, Protocol, program};
 use serde_json::Value;
 
 use crate::report::{Report, progress};
-use crate::table::Table;
 use crate::stats::Series;
+use crate::table::Table;
 use crate::testbed::{Contender, Testbed};
 use crate::workload::{stay_on_one_cpu, udp_exchange};
 

@@ -9,8 +9,8 @@ use lab::{Cluster, Endpoint, Family, Node, Source, Spec, eventually, tcp};
 use crate::control::{self, Movers};
 use crate::options::Options;
 use crate::report::{MIB, Report, progress};
-use crate::table::Table;
 use crate::stats::Series;
+use crate::table::Table;
 use crate::testbed::{Contender, Testbed};
 use crate::traffic;
 

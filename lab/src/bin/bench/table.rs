@@ -92,4 +92,3 @@ pub fn figure(value: f64) -> String {
         _ => format!("{value:.2}"),
     }
 }
-

@@ -6,8 +6,8 @@ use anyhow::{Context, Result};
 use lab::Host;
 
 use crate::report::{Report, progress};
-use crate::table::Table;
 use crate::stats::Series;
+use crate::table::Table;
 use crate::testbed::{Contender, Station, Testbed};
 use crate::workload::{Lane, Workload, race};
 
