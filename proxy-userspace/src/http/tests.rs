@@ -70,6 +70,7 @@ const HEALTH: &str = "127.0.0.1:10256";
 const METRICS: &str = "127.0.0.1:10249";
 
 #[tokio::test]
+#[cfg_attr(debug_assertions, ignore = "needs root: run `cargo xtask test`")]
 async fn health_follows_stuck_changes_and_the_nodes_eligibility() {
     private_network();
     let (health, _servers) = start("--iptables-sync-period=5ms").unwrap();
@@ -113,6 +114,7 @@ async fn health_follows_stuck_changes_and_the_nodes_eligibility() {
 }
 
 #[tokio::test]
+#[cfg_attr(debug_assertions, ignore = "needs root: run `cargo xtask test`")]
 async fn readiness_names_what_it_waits_for() {
     private_network();
     let (health, _servers) = start("").unwrap();
@@ -129,6 +131,7 @@ async fn readiness_names_what_it_waits_for() {
 }
 
 #[tokio::test]
+#[cfg_attr(debug_assertions, ignore = "needs root: run `cargo xtask test`")]
 async fn the_metrics_port_describes_the_proxy() {
     private_network();
     let _servers = start("--cluster-cidr=10.244.0.0/16").unwrap();
@@ -142,6 +145,7 @@ async fn the_metrics_port_describes_the_proxy() {
 }
 
 #[tokio::test]
+#[cfg_attr(debug_assertions, ignore = "needs root: run `cargo xtask test`")]
 async fn a_busy_port_is_retried_or_fatal() {
     private_network();
     let kube_proxy = std::net::TcpListener::bind(HEALTH).unwrap();
@@ -155,6 +159,7 @@ async fn a_busy_port_is_retried_or_fatal() {
 }
 
 #[tokio::test]
+#[cfg_attr(debug_assertions, ignore = "needs root: run `cargo xtask test`")]
 async fn idle_clients_give_way_to_a_probe() {
     private_network();
     let _servers = start("--bind-address-hard-fail").unwrap();
@@ -171,6 +176,7 @@ async fn idle_clients_give_way_to_a_probe() {
 }
 
 #[tokio::test]
+#[cfg_attr(debug_assertions, ignore = "needs root: run `cargo xtask test`")]
 async fn a_health_check_port_follows_its_service_and_the_nodes_addresses() {
     private_network();
     let (health, servers) = start("--iptables-sync-period=5ms").unwrap();

@@ -73,6 +73,7 @@ fn pods_are_detected_by_the_device_that_routing_sees() {
 }
 
 #[test]
+#[cfg_attr(debug_assertions, ignore = "needs root: run `cargo xtask test`")]
 fn the_kernels_devices_and_addresses_are_read() {
     crate::testing::private_network();
     for command in [

@@ -70,6 +70,7 @@ fn ensure() -> bool {
 }
 
 #[test]
+#[cfg_attr(debug_assertions, ignore = "needs root: run `cargo xtask test`")]
 fn a_node_without_a_forward_chain_is_left_alone() {
     private_network();
     run("iptables-nft -A INPUT -j ACCEPT", "");
@@ -86,6 +87,7 @@ fn a_node_without_a_forward_chain_is_left_alone() {
 }
 
 #[test]
+#[cfg_attr(debug_assertions, ignore = "needs root: run `cargo xtask test`")]
 fn other_rules_keep_their_jumps_and_counters() {
     with_each(|iptables| {
         iptables.restore(
@@ -123,6 +125,7 @@ COMMIT
 }
 
 #[test]
+#[cfg_attr(debug_assertions, ignore = "needs root: run `cargo xtask test`")]
 fn the_rules_come_back_after_any_loss() {
     with_each(|iptables| {
         assert!(!ensure());
@@ -136,6 +139,7 @@ fn the_rules_come_back_after_any_loss() {
 }
 
 #[test]
+#[cfg_attr(debug_assertions, ignore = "needs root: run `cargo xtask test`")]
 fn restored_rules_are_recognised_and_a_new_mark_replaces_them() {
     with_each(|iptables| {
         iptables.run("-P FORWARD DROP");
@@ -150,6 +154,7 @@ fn restored_rules_are_recognised_and_a_new_mark_replaces_them() {
 }
 
 #[test]
+#[cfg_attr(debug_assertions, ignore = "needs root: run `cargo xtask test`")]
 fn what_was_ahead_of_kube_proxy_stays_ahead() {
     with_each(|iptables| {
         for (chains, place) in [

@@ -141,6 +141,7 @@ fn change(kind: &str, name: &str, version: u32) -> String {
 }
 
 #[tokio::test]
+#[cfg_attr(debug_assertions, ignore = "needs root: run `cargo xtask test`")]
 async fn a_watch_that_is_cut_short_resumes_after_its_last_event() {
     let mut script = Script::listed().await;
     let changes = [
@@ -161,6 +162,7 @@ async fn a_watch_that_is_cut_short_resumes_after_its_last_event() {
 }
 
 #[tokio::test]
+#[cfg_attr(debug_assertions, ignore = "needs root: run `cargo xtask test`")]
 async fn an_expired_version_is_listed_again_however_it_is_announced() {
     for (status, body) in [
         (200, "{\"type\":\"ERROR\",\"object\":{\"code\":410}}\n"),
@@ -174,6 +176,7 @@ async fn an_expired_version_is_listed_again_however_it_is_announced() {
 }
 
 #[tokio::test]
+#[cfg_attr(debug_assertions, ignore = "needs root: run `cargo xtask test`")]
 async fn a_busy_server_is_not_asked_for_a_list() {
     let mut script = Script::listed().await;
     script.answer("watch=true", 429, "").await;
@@ -183,6 +186,7 @@ async fn a_busy_server_is_not_asked_for_a_list() {
 }
 
 #[tokio::test]
+#[cfg_attr(debug_assertions, ignore = "needs root: run `cargo xtask test`")]
 async fn an_older_state_is_believed_only_from_etcd() {
     let mut script = Script::listed().await;
     script.answer("watch=true", 503, "").await;
@@ -211,6 +215,7 @@ async fn an_older_state_is_believed_only_from_etcd() {
 }
 
 #[tokio::test]
+#[cfg_attr(debug_assertions, ignore = "needs root: run `cargo xtask test`")]
 async fn nothing_is_pruned_for_an_answer_that_is_not_a_whole_list() {
     let mut script = Script::listed().await;
     script.answer("watch=true", 500, "").await;
@@ -228,6 +233,7 @@ async fn nothing_is_pruned_for_an_answer_that_is_not_a_whole_list() {
 }
 
 #[tokio::test]
+#[cfg_attr(debug_assertions, ignore = "needs root: run `cargo xtask test`")]
 async fn a_cluster_without_service_cidrs_has_none() {
     let mut script = Script::start(Resource::ServiceCidrs).await;
     script.answer("/servicecidrs", 404, "").await;
@@ -238,6 +244,7 @@ async fn a_cluster_without_service_cidrs_has_none() {
 }
 
 #[tokio::test]
+#[cfg_attr(debug_assertions, ignore = "needs root: run `cargo xtask test`")]
 async fn a_watch_that_is_silent_past_its_end_has_hung() {
     let (server, mut connection) = connection().await;
     let request = Selection::new(Resource::Services, "")
@@ -252,6 +259,7 @@ async fn a_watch_that_is_silent_past_its_end_has_hung() {
 }
 
 #[tokio::test]
+#[cfg_attr(debug_assertions, ignore = "needs root: run `cargo xtask test`")]
 async fn a_snapshot_gives_up_on_a_dead_server_and_says_why() {
     private_network();
     let config = crate::testing::config(&format!("--master http://{SERVER}")).unwrap();
