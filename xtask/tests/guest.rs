@@ -92,16 +92,16 @@ struct Contained {
 }
 
 impl Contained {
-    /// `mounts` runs inside, before the agent.
+    /// `mounts` runs in the container, before the agent.
     fn start(mounts: &str) -> Result<Self> {
         require_guest()?;
         let folder = tempfile::tempdir()?;
         fs::write(folder.path().join("web.yaml"), MANIFEST)?;
         fs::create_dir(CONTAINER)?;
-        let inside =
+        let contained =
             format!("{mounts}; exec $EBPF_PROXY_BIN --manifests . --hostname-override guest");
         let outside = format!(
-            "echo $$ >{CONTAINER}/cgroup.procs; exec unshare --cgroup --mount sh -ec '{inside}'"
+            "echo $$ >{CONTAINER}/cgroup.procs; exec unshare --cgroup --mount sh -ec '{contained}'"
         );
         let process = Command::new("sh")
             .args(["-ec", &outside])

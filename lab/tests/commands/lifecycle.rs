@@ -87,6 +87,17 @@ fn a_missing_table_shows_in_each_command(c: &Cluster) -> Result<()> {
 fn cleanup_removes_all_of_ours_and_nothing_else(c: &Cluster) -> Result<()> {
     let node = c.node(0);
     has_line(&error(node, "cleanup")?, &["already running"])?;
+    let pod = node.pod("elsewhere")?;
+    node.stop_proxy()?;
+    let refusal = pod.run(node.cli()?.arg("cleanup")).err();
+    has_line(
+        &format!("{refusal:?}"),
+        &["hostNetwork", "not the network namespace"],
+    )?;
+    ensure!(
+        !node.attachments()?.is_empty(),
+        "a refused cleanup detached the programs"
+    );
     node.uninstall()?;
     ensure!(!node.pin_dir().exists() && node.attachments()?.is_empty());
 

@@ -131,7 +131,14 @@ pub fn cleanup(config: &Config) -> Result<()> {
     let handed_over = match datapath::pinned_version(pins.path()) {
         Ok(None) => Ok(()),
         Ok(Some(1)) => Layout1::open(pins.path()).and_then(|earlier| earlier.hand_over(None)),
-        _ => Maps::open(pins.path()).and_then(|maps| handover::leave_node(&maps)),
+        _ => match Maps::open(pins.path()) {
+            Ok(maps) => {
+                maps.require_node_namespace()
+                    .context("run cleanup on the node, or in a pod with `hostNetwork: true`")?;
+                handover::leave_node(&maps)
+            }
+            Err(error) => Err(error),
+        },
     };
     // Pins that this build can't read are removed all the same.
     if let Err(error) = handed_over {

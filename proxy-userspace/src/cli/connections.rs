@@ -12,7 +12,7 @@ use proxy_common::tcp::TcpState;
 use proxy_common::time::SECOND;
 
 use super::catalog::address;
-use super::{devices, output};
+use super::output;
 use crate::datapath::conntrack::{self, Conntrack, Entry, Frontends};
 use crate::datapath::{self, Maps};
 
@@ -64,7 +64,7 @@ pub fn scan_tc(maps: &Maps, mut visit: impl FnMut(Connection)) -> Result<()> {
 
 /// An entry counts as a Service's if it translates an address that is a frontend now.
 pub fn scan_conntrack(maps: &Maps, mut visit: impl FnMut(Connection)) -> Result<()> {
-    devices::require_node_namespace(maps)?;
+    maps.require_node_namespace()?;
     let (mut frontends, timeouts) = (Frontends::new(maps)?, Timeouts::read());
     let each = |entry: Entry| {
         if entry.flow.changes_destination()

@@ -2,10 +2,10 @@
 
 use std::net::IpAddr;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 
 use super::route;
-use crate::datapath::{Maps, sys};
+use crate::datapath::Maps;
 use crate::model::Printable;
 use crate::network::Network;
 use crate::network::netlink::Netlink;
@@ -16,16 +16,6 @@ pub struct Devices {
     pub network: Network,
 }
 
-/// Fails in any network namespace but the one that `maps` serve. Another has its own
-/// devices, nftables tables and conntrack entries.
-pub fn require_node_namespace(maps: &Maps) -> Result<()> {
-    ensure!(
-        maps.settings()?.host_netns_cookie == sys::netns_cookie()?,
-        "this is not the network namespace that the agent serves"
-    );
-    Ok(())
-}
-
 impl Devices {
     pub fn read() -> Result<Self> {
         let mut netlink = Netlink::open()?;
@@ -34,7 +24,7 @@ impl Devices {
     }
 
     pub fn of_node(maps: &Maps) -> Result<Self> {
-        require_node_namespace(maps)?;
+        maps.require_node_namespace()?;
         Self::read()
     }
 

@@ -148,6 +148,16 @@ impl Maps {
         Ok(self.settings.get(&0)?.unwrap_or_default())
     }
 
+    /// Fails in any network namespace but the one that these maps serve. Another has its own
+    /// devices, nftables tables and conntrack entries.
+    pub fn require_node_namespace(&self) -> Result<()> {
+        ensure!(
+            self.settings()?.host_netns_cookie == sys::netns_cookie()?,
+            "this is not the network namespace that the agent serves"
+        );
+        Ok(())
+    }
+
     pub fn outcome_count(&self, outcome: Outcome) -> io::Result<u64> {
         Ok(self.outcomes.get_per_cpu(&(outcome as u32))?.iter().sum())
     }

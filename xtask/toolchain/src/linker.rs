@@ -67,7 +67,7 @@ fn compile(dir: &Path, rustc: &Rustc, llvm: &Path) -> Result<()> {
             .args(["--no-default-features", "--features"])
             .arg(format!("llvm-{}", rustc.llvm_major))
             .args(["--target", &rustc.host])
-            // Its time is spent inside LLVM, so optimising the rest gains nothing.
+            // Its time is spent in LLVM, so optimising the rest gains nothing.
             .args(["--debug", "--config", "profile.dev.debug=false"])
             .arg("--root")
             .arg(dir)

@@ -6,7 +6,6 @@ use anyhow::Result;
 
 use super::finding::Finding;
 use crate::agent::host;
-use crate::cli::devices;
 use crate::cli::output::some_of;
 use crate::config::Conntrack;
 use crate::datapath::{Maps, conntrack, nftables};
@@ -31,7 +30,7 @@ pub fn table(pin_dir: &Path) -> Result<Finding> {
     let Ok(maps) = Maps::open(pin_dir) else {
         return Ok(Finding::ok("the agent writes it when it first starts"));
     };
-    devices::require_node_namespace(&maps)?;
+    maps.require_node_namespace()?;
     let (table, unserved) = (nftables::TABLE, nftables::unserved_families());
     Ok(if unserved.is_empty() {
         Finding::ok(format!("{table} is in place"))

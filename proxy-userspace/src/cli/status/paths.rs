@@ -8,7 +8,6 @@ use serde::Serialize;
 
 use crate::cli::attachments::{self, PodDevice};
 use crate::cli::connections::{self, Connection};
-use crate::cli::devices;
 use crate::cli::output::some_of;
 use crate::datapath::attach::Hook;
 use crate::datapath::{Maps, Program, nftables};
@@ -94,7 +93,7 @@ fn tc(maps: &Maps, pod_devices: &Result<Vec<PodDevice>>) -> Result<State> {
 }
 
 fn conntrack(maps: &Maps) -> State {
-    if let Err(error) = devices::require_node_namespace(maps) {
+    if let Err(error) = maps.require_node_namespace() {
         return ("unknown", format!("{error:#}"));
     }
     let (table, unserved) = (nftables::TABLE, nftables::unserved_families());
