@@ -164,16 +164,21 @@ impl NodeUnderTest {
 
     /// Leaves a Service with one backend, checks that every client follows, and gives it all back.
     pub fn follows_a_change(&self, service: &Spec) -> Result<()> {
-        let publish = |spec: &Spec| {
-            (spec.objects()[1..].iter()).try_for_each(|slice| self.cluster.apply(slice))?;
+        let publish = |old: &Spec, new: &Spec| {
+            let (old, new) = (old.objects(), new.objects());
+            (new[1..].iter()).try_for_each(|slice| self.cluster.apply(slice))?;
+            let names = Vec::from_iter(new.iter().map(|object| &object["metadata"]["name"]));
+            (old.iter())
+                .filter(|object| !names.contains(&&object["metadata"]["name"]))
+                .try_for_each(|slice| self.cluster.delete(slice))?;
             self.cluster.settle()
         };
-        let only = &self.backends[1];
-        publish(service.clone().backends([only]))?;
+        let (only, mut reduced) = (&self.backends[1], service.clone());
+        publish(service, reduced.backends([only]))?;
         for (client, targets) in self.ways_in(service) {
             client.reaches(targets, [only])?;
         }
-        publish(service)
+        publish(&reduced, service)
     }
 }
 
