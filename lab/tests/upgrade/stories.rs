@@ -12,6 +12,8 @@ use lab::{Cni, Node, Proxy, Source, eventually};
 use crate::node_under_test::{Kept, NodeUnderTest};
 use crate::plan::Plan;
 
+/// How long both builds serve during a rollback. Every open flow sends several times.
+const SIDE_BY_SIDE: Duration = Duration::from_millis(1500);
 const MOST_KILLS: usize = 40;
 /// How long the node is left as each kill found it.
 const BETWEEN_LIVES: Duration = Duration::from_millis(200);
@@ -150,12 +152,17 @@ pub fn rollback(plan: &Plan) -> Result<()> {
         )?;
     }
     let hashed = test.choices(&test.hashed)?;
-    let new_programs = attached_programs(node)?;
+    let mut new_programs = attached_programs(node)?;
 
     test.unnoticed(Kept::Connections, || {
         node.stop_proxy()?;
+        node.start_proxy(plan.proxy.with_flags(&["--tc-lb=off", "--max-flows=4096"]))?;
+        node.wait_until_ready()?;
+        new_programs.extend(attached_programs(node)?);
+        node.stop_proxy()?;
         node.start_proxy(plan.release().with_spare_pin_dir(node.pin_dir()))?;
         node.wait_until_ready()?;
+        thread::sleep(SIDE_BY_SIDE);
         clean_up(node)
     })?;
 
