@@ -3,7 +3,7 @@
 //! A rule can only ask a program yes or no. So the rules write a guess at the backend
 //! over the packet's source, and ask which of its bits to flip. For each byte of the
 //! address and then the port, they ask whether it is wrong. If it is, they ask about
-//! each of its eight bits, lowest first.
+//! each of its eight bits, lowest first. Before all that, three questions pick a guess at the port.
 
 use crate::net::Ip;
 
@@ -17,12 +17,30 @@ pub fn difference(guess: (Ip, u16), backend: (Ip, u16)) -> Difference {
     [a ^ c, b ^ d, port]
 }
 
+/// The guesses at a backend's port, by their number. Number 0 stands for the frontend's own port.
+/// A wrong guess only costs more questions.
+pub const PORT_GUESSES: [u16; 1 << PORT_QUESTIONS] = [0, 80, 443, 3000, 8000, 8080, 8443, 9090];
+pub const PORT_QUESTIONS: u32 = 3;
+
+/// What answers the questions from [`Question::PORT_GUESS`] on: the bits of a guess's number,
+/// lowest first.
+#[inline(always)]
+pub fn port_guess(backend_port: u16) -> Difference {
+    let mut number = 0;
+    for (index, port) in PORT_GUESSES.into_iter().enumerate() {
+        number |= index as u8 * u8::from(port == backend_port);
+    }
+    [bytemuck::cast([number, 0, 0, 0, 0, 0, 0, 0]), 0, 0]
+}
+
 /// The question that the rules ask next: a byte's index times 16, plus 0 to ask whether
 /// it is wrong, or 1 to 8 to ask about a bit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Question(pub u32);
 
 impl Question {
+    pub const PORT_GUESS: Self = Self(1);
+
     #[inline(always)]
     pub fn first_for(address: Ip) -> Self {
         Self(if address.is_v4() { 12 << 4 } else { 0 })
@@ -73,6 +91,25 @@ mod tests {
             }
         }
         (address, u16::from_be_bytes(port))
+    }
+
+    #[test]
+    fn a_common_port_is_guessed_and_any_other_is_left_to_the_frontend() {
+        for port in 1..=u16::MAX {
+            let bytes: [u8; 24] = bytemuck::cast(port_guess(port));
+            let (mut question, mut number) = (Question::PORT_GUESS, 0);
+            for bit in 0..PORT_QUESTIONS {
+                let answer;
+                (answer, question) = question.answer(bytes[question.byte()]);
+                number |= usize::from(answer) << bit;
+            }
+            let expected = if PORT_GUESSES.contains(&port) {
+                port
+            } else {
+                0
+            };
+            assert_eq!(PORT_GUESSES[number], expected);
+        }
     }
 
     proptest! {

@@ -4,6 +4,8 @@
 //! The last rule's program checks the result against a seal: one word that hashes the
 //! packet, the action and the backend. If that fails, the rules ask for a new decision.
 
+use core::hint::black_box;
+
 use aya_ebpf::btf_maps::{Array, PerCpuArray};
 use aya_ebpf::macros::btf_map;
 use bytemuck::{Pod, Zeroable};
@@ -40,12 +42,11 @@ static BY_SOCKET: Array<Answer, { SOCKET_SLOTS as usize }> = Array::new();
 
 #[inline(always)]
 fn slot_of(skb: Skb) -> Option<Shared<Answer>> {
-    if skb.arrival_device() != 0 {
-        return BY_CPU.slot(0);
-    }
-    match skb.socket_cookie() {
+    let is_own = skb.arrival_device() == 0;
+    match if is_own { skb.socket_cookie() } else { 0 } {
         0 => BY_CPU.slot(0),
-        cookie => BY_SOCKET.slot((mix(cookie) >> 32) as u32 % SOCKET_SLOTS),
+        // Otherwise the compiler merges both lookups into one call, which the kernel can't inline.
+        cookie => black_box(BY_SOCKET.slot((mix(cookie) >> 32) as u32 % SOCKET_SLOTS)),
     }
 }
 
@@ -96,6 +97,10 @@ subprogram!(
     pub fn keep_answer(skb: Skb, packet: &Packet, decision: &Decision) -> Option<()> {
         let (slot, action) = (slot_of(skb)?, Action::of(decision));
         slot.field(|slot| &slot.decision).write(decision);
+        slot.field(|slot| &slot.difference)
+            .write(&readout::port_guess(decision.backend.port));
+        slot.field(|slot| &slot.question)
+            .store(Question::PORT_GUESS.0);
         slot.field(|slot| &slot.has_backend)
             .store(action.has_backend().into());
         slot.field(|slot| &slot.seal)

@@ -75,6 +75,7 @@ impl Options {
             .map(|(_, contender)| contender);
         [
             Contender::NoProxy,
+            Contender::NatRule,
             Contender::Ours,
             Contender::TcPath,
             Contender::ConntrackPath,

@@ -20,6 +20,8 @@ const LONGEST_START: Duration = Duration::from_secs(1800);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Contender {
     NoProxy,
+    /// No proxy, but one NAT rule that never matches, as most CNIs have.
+    NatRule,
     Ours,
     TcPath,
     ConntrackPath,
@@ -31,6 +33,7 @@ impl Contender {
     pub fn label(self) -> &'static str {
         match self {
             Self::NoProxy => "no proxy",
+            Self::NatRule => "no proxy, with a CNI's NAT rule",
             Self::Ours => "ebpf-proxy",
             Self::TcPath => "ebpf-proxy, socket path off",
             Self::ConntrackPath => "ebpf-proxy, conntrack alone",
@@ -41,7 +44,7 @@ impl Contender {
 
     pub fn proxy(self) -> Proxy {
         match self {
-            Self::NoProxy => Proxy::None,
+            Self::NoProxy | Self::NatRule => Proxy::None,
             Self::Ours => Proxy::Ours(SocketLb::All),
             Self::TcPath => Proxy::Ours(SocketLb::Off),
             Self::ConntrackPath => Proxy::Conntrack,
@@ -161,7 +164,7 @@ impl Testbed {
         })?;
         let proxies = contenders
             .iter()
-            .filter(|contender| **contender != Contender::NoProxy)
+            .filter(|contender| contender.proxy() != Proxy::None)
             .count();
         let each = (services / proxies).min(MOST_TIMED + 1);
         let stations = in_parallel(contenders.iter().enumerate(), |(index, contender)| {
@@ -250,7 +253,14 @@ fn build_station(
         frontends: Vec::new(),
         single: None,
     };
-    if contender == Contender::NoProxy {
+    if contender == Contender::NatRule {
+        node.nft(
+            "table ip cni {
+                chain out { type nat hook postrouting priority srcnat; oifname wan masquerade; }
+            }",
+        )?;
+    }
+    if contender.proxy() == Proxy::None {
         station.frontends = station.direct();
         return Ok(station);
     }

@@ -96,6 +96,7 @@ fn lanes<'a>(
         };
         match station.contender {
             Contender::NoProxy => add("no proxy, direct to the pod", direct(station)),
+            Contender::NatRule => add(Contender::NatRule.label(), direct(station)),
             Contender::Ours => {
                 add(DIRECT, direct(station));
                 add(Contender::Ours.label(), through_service(station));

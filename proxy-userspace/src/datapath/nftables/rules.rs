@@ -8,6 +8,7 @@ use std::net::IpAddr;
 use std::ops::RangeInclusive;
 
 use ipnet::IpNet;
+use proxy_common::readout::{PORT_GUESSES, PORT_QUESTIONS};
 
 use super::batch::{Chain, Hook, Rule};
 use super::expression::{self as step, Expression, FIRST, Field, SECOND, THIRD, goto, jump};
@@ -130,7 +131,10 @@ impl Rules<'_> {
         let mut chains = vec![chain("answer", answer), chain("refuse", refuse)];
 
         let source = Field::source(self.family);
-        let mut translate = vec![self.guess()];
+        let mut translate = vec![
+            vec![jump(&self.guess_port(0, 0, &mut chains))],
+            self.guess_address(),
+        ];
         let bytes = [source, Field::SOURCE_PORT]
             .into_iter()
             .flat_map(|field| (0..field.size()).map(move |byte| (field, byte)));
@@ -175,13 +179,28 @@ impl Rules<'_> {
         chains
     }
 
-    /// Guesses the frontend's port, and the pod range or else the client's own address.
-    /// Each byte that is right saves eight questions.
-    fn guess(&self) -> Rule {
-        let mut rule = vec![
-            step::load(Field::DESTINATION_PORT, FIRST),
-            step::store(Field::SOURCE_PORT, FIRST),
-        ];
+    /// Adds the chains that ask for the rest of a port guess's number, given its lowest `asked`
+    /// bits, and write that guess. Returns the name of the first.
+    fn guess_port(&self, asked: u32, number: usize, chains: &mut Vec<Chain>) -> String {
+        let mut rules = Vec::new();
+        for bit in asked..PORT_QUESTIONS {
+            let if_set = self.guess_port(bit + 1, number | 1 << bit, chains);
+            rules.push(vec![self.ask(Program::NextBit), goto(&if_set)]);
+        }
+        let port = match PORT_GUESSES[number] {
+            0 => step::load(Field::DESTINATION_PORT, FIRST),
+            port => step::constant(&port.to_be_bytes(), FIRST),
+        };
+        rules.push(vec![port, step::store(Field::SOURCE_PORT, FIRST)]);
+        let name = format!("port-{number}");
+        chains.push(chain(&name, rules));
+        name
+    }
+
+    /// Guesses the pod range, or else the client's own address. Each byte of the whole guess that
+    /// is right saves eight questions.
+    fn guess_address(&self) -> Rule {
+        let mut rule = Vec::new();
         let mut ranges = self.options.pod_ranges.iter().map(IpNet::network);
         if let Some(network) = ranges.find(|network| Family::of(*network) == self.family) {
             rule.push(match network {
