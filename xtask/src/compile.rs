@@ -35,6 +35,7 @@ pub fn lint(workspace: &Workspace) -> Result<()> {
     for targets in [&["--all-targets"][..], &["--test", "*"]] {
         run(workspace
             .cargo_release("clippy")
+            .arg("--keep-going")
             .args(targets)
             .args(["--", "-D", "warnings"]))?;
     }

@@ -85,8 +85,11 @@ fn per_family(rule: impl Fn(&str, usize) -> String) -> String {
     format!("{}; {}", rule("ip", 0), rule("ip6", 1))
 }
 
+/// A name, and what adds it to the builder `B`.
+type Feature<B> = (&'static str, fn(&mut B));
+
 impl<'d> Builder<'_, 'd> {
-    const FEATURES: [(&'static str, fn(&mut Self)); 13] = [
+    const FEATURES: [Feature<Self>; 13] = [
         ("closed ports", Self::closed_ports),
         ("only DNAT forwarded", Self::only_dnat_forwarded),
         ("network policy", Self::network_policy),
