@@ -26,8 +26,11 @@ pub fn digest_term((address, port): (Ip, u16)) -> u32 {
 }
 
 /// Identifies the backends of a set in any order, given the wrapping sum of their
-/// [`digest_term`]s. It is never zero.
+/// [`digest_term`]s. It is always odd.
 #[inline(always)]
 pub fn set_digest(set: Set, sum: u32) -> u32 {
     sum.wrapping_add((set as u32) << 1) | 1
 }
+
+/// Neither zero nor any set's digest, so the programs score every slot each time.
+pub const NO_SET_DIGEST: u32 = 2;

@@ -7,17 +7,18 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
 use super::job::Job;
 use crate::datapath::attach::Follower;
 use crate::datapath::conntrack::{Chore, Chores};
 use crate::datapath::nftables::Keeper;
 use crate::datapath::writer::{Tables, Writer};
-use crate::datapath::{Datapath, Limits, PinDir, Table};
+use crate::datapath::{Datapath, Limits, Maps, PinDir, Programs, Table};
 
 /// How long to wait after a table has failed to grow.
 const REST_AFTER_FAILURE: Duration = Duration::from_secs(30);
+const SWAP_PATIENCE: Duration = Duration::from_secs(30);
 
 /// Everything that holds the programs or the maps.
 #[derive(Clone)]
@@ -41,6 +42,8 @@ pub struct Growth {
     log: bool,
     job: Option<Job<Progress>>,
     rests_until: Instant,
+    /// A growth has ended, and [`Self::take_readiness`] has yet to say so.
+    has_ended: bool,
 }
 
 impl Growth {
@@ -51,11 +54,17 @@ impl Growth {
             log,
             job: None,
             rests_until: Instant::now(),
+            has_ended: false,
         }
     }
 
     pub fn is_running(&self) -> bool {
         self.job.is_some()
+    }
+
+    /// True once after each growth, or after the rest that follows a failed one.
+    pub fn take_readiness(&mut self) -> bool {
+        Instant::now() >= self.rests_until && std::mem::take(&mut self.has_ended)
     }
 
     /// Whether `table` may grow to hold `needed` entries.
@@ -127,16 +136,15 @@ impl Growth {
             chores,
         } = self.holders.clone();
         tables.catch_up(&larger.maps)?;
-        for ((name, old), (_, new)) in datapath.maps.named().zip(larger.maps.named()) {
-            if old.id != new.id {
-                pins.pin(new.fd(), &pins.path().join(name))?;
-            }
-        }
         let programs = larger.programs.clone();
-        self.run(move || {
-            nftables.switch(programs.clone());
-            Progress::Switched(follower.switch(programs))
-        })?;
+        let started = pin_changed(&pins, &datapath.maps, &larger.maps).and_then(|()| {
+            self.run(move || Progress::Switched(swap_in(programs, &nftables, &follower)))
+        });
+        if let Err(error) = started {
+            // The next agent must not adopt a copy that nobody writes.
+            pin_changed(&pins, &larger.maps, &datapath.maps)?;
+            return Err(error);
+        }
         tables.switch_to(&larger.maps);
         chores.send(Chore::Rebind(larger.maps.clone().into()));
         *datapath = larger;
@@ -155,6 +163,34 @@ impl Growth {
         }
         if !self.is_running() {
             tables.end_growth();
+            self.has_ended = true;
         }
     }
+}
+
+fn pin_changed(pins: &PinDir, old: &Maps, new: &Maps) -> Result<()> {
+    for ((name, old), (_, new)) in old.named().zip(new.named()) {
+        if old.id != new.id {
+            pins.pin(new.fd(), &pins.path().join(name))?;
+        }
+    }
+    Ok(())
+}
+
+/// Returns once every hook runs `programs`. Until then the smaller maps must be written too.
+fn swap_in(programs: Programs, nftables: &Keeper, follower: &Follower) -> Result<()> {
+    let is_whole = || nftables.problem().is_none() && follower.is_whole();
+    // A hook that was failing before has no program to replace, and may never get one.
+    let (was_whole, deadline) = (is_whole(), Instant::now() + SWAP_PATIENCE);
+    nftables.switch(programs.clone());
+    let switched = follower.switch(programs);
+    // Both try again by themselves.
+    while was_whole && !is_whole() {
+        ensure!(
+            Instant::now() < deadline,
+            "some hooks keep the earlier programs"
+        );
+        std::thread::sleep(Duration::from_millis(100));
+    }
+    switched
 }

@@ -233,6 +233,11 @@ impl Kernel {
         }
     }
 
+    /// Whether a Service that didn't fit may fit now, for the first time since the last call.
+    pub fn take_new_capacity(&mut self) -> bool {
+        self.growth.take_readiness()
+    }
+
     pub fn is_growing(&self) -> bool {
         self.growth.is_running()
     }
@@ -273,7 +278,7 @@ impl Kernel {
             }
             Finished::Audit(findings) => {
                 self.with_auditor(|auditor, maps| auditor.conclude(findings, maps))?;
-                self.writer.tables.tidy_prefilter()?;
+                self.writer.tidy_prefilter_if_due()?;
                 for name in self.pins.restore(&self.datapath.maps)? {
                     self.metrics.note_repairs("pin", name, 1);
                 }

@@ -22,7 +22,7 @@ use tokio::sync::{mpsc, watch};
 use tokio::time::{Interval, MissedTickBehavior};
 
 use self::job::Job;
-use self::kernel::Kernel;
+use self::kernel::{Finished, Kernel};
 use self::services::Services;
 use crate::admin;
 use crate::config::Config;
@@ -100,7 +100,7 @@ pub async fn run(config: Config) -> Result<()> {
             Some(finding) = OptionFuture::from(agent.ejector.as_mut().map(Ejector::finding)) => {
                 agent.with_ejector(|ejector, model| ejector.conclude(finding, model))
             }
-            finished = agent.kernel.finished() => agent.kernel.conclude(finished).and(agent.sync()),
+            finished = agent.kernel.finished() => agent.on_finished(finished),
             changed = agent.reports.changed() => {
                 changed.context("the device follower has stopped")?;
                 agent.on_network();
@@ -224,8 +224,21 @@ impl Agent {
             self.health.unblock(NFTABLES);
             self.prove()
         };
+        if self.kernel.take_new_capacity() {
+            self.services.retry_refused();
+        }
         self.sync().and(self.kernel.check())?;
         proof.inspect(|()| self.last_error = None)
+    }
+
+    fn on_finished(&mut self, finished: Finished) -> Result<()> {
+        let is_growth = matches!(finished, Finished::GrowthStep(_));
+        let result = self.kernel.conclude(finished).and(self.sync());
+        if is_growth && !self.model.facts().ejected.is_empty() {
+            // Some failover sets may have waited for the larger table.
+            self.kernel.recheck_flows()?;
+        }
+        result
     }
 
     fn with_ejector(
@@ -237,13 +250,15 @@ impl Agent {
         };
         let ejected = self.model.facts().ejected.clone();
         act(ejector, &mut self.model).context("can't follow the other nodes")?;
-        if self.model.has_dirty() {
-            self.sync()?;
-        }
+        let synced = if self.model.has_dirty() {
+            self.sync()
+        } else {
+            Ok(())
+        };
         if self.model.facts().ejected != ejected {
             self.kernel.recheck_flows()?;
         }
-        Ok(())
+        synced
     }
 
     fn prove(&mut self) -> Result<()> {

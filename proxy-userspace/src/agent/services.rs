@@ -45,6 +45,11 @@ impl Services {
         !(self.backlog.is_empty() && (self.waiting.is_empty() || kernel.is_growing()))
     }
 
+    /// Has the refused Services tried again, since a table has grown or may now.
+    pub fn retry_refused(&mut self) {
+        self.waiting.extend(self.refused.iter().cloned());
+    }
+
     pub fn set_node_port_addresses(&mut self, addresses: Vec<IpAddr>) {
         self.health_checks.set_addresses(addresses);
     }
@@ -114,22 +119,31 @@ impl Services {
         failover: Option<&ServicePlan>,
         kernel: &mut Kernel,
     ) -> Result<()> {
-        let mut fit = Fit::Now;
+        let mut lacks = None;
         match &plan {
             Some(plan) => {
                 let mut rows = ServiceRows::new(key, plan, failover);
-                fit = match self.has_synced {
+                let fit = match self.has_synced {
                     true => kernel.fit(&rows),
                     false => kernel.wait_for_fit(&rows),
                 };
-                if fit != Fit::Now {
-                    kernel.writer.trim(&mut rows);
+                match fit {
+                    Fit::Now => {}
+                    // It keeps all that it has. Half of a change could leave it unserved.
+                    Fit::Later => {
+                        self.waiting.insert(key.clone());
+                        return Ok(());
+                    }
+                    Fit::Never(shortfall) => {
+                        lacks = Some(shortfall);
+                        kernel.writer.trim(&mut rows);
+                    }
                 }
                 kernel.writer.write(key, &rows)?;
             }
             None => kernel.writer.remove(key)?,
         }
-        self.note_fit(key, fit, plan.is_some());
+        self.note_refusal(key, lacks, plan.is_some());
         self.metrics.sync.planned(key, plan.as_ref());
         self.health_checks
             .update(key, plan.as_ref().and_then(|plan| plan.health_check));
@@ -137,15 +151,14 @@ impl Services {
         Ok(())
     }
 
-    fn note_fit(&mut self, key: &ServiceKey, fit: Fit, exists: bool) {
-        match fit {
-            Fit::Now => {
+    fn note_refusal(&mut self, key: &ServiceKey, lacks: Option<Shortfall>, exists: bool) {
+        match lacks {
+            None => {
                 if self.refused.remove(key) && exists {
                     tracing::info!(service = %key, "programmed, now that there is capacity");
                 }
             }
-            Fit::Later => drop(self.waiting.insert(key.clone())),
-            Fit::Never(Shortfall { table, needed }) => {
+            Some(Shortfall { table, needed }) => {
                 if self.refused.insert(key.clone()) {
                     tracing::error!(service = %key, "refused: the table `{}` is full, and would need {needed} entries. The Service keeps what it has, and gets the rest once there is capacity", table.name());
                 }

@@ -33,6 +33,7 @@ pub struct Metrics {
     pub audits: IntCounter,
     pub(crate) healthz: IntCounterVec,
     pub(crate) livez: IntCounterVec,
+    node_checks: IntCounterVec,
     repairs: IntCounterVec,
     registry: Registrar,
     started: SystemTime,
@@ -72,6 +73,11 @@ impl Metrics {
                 "Answers to /livez.",
                 &["code"],
             ),
+            node_checks: registry.counters(
+                "ebpf_proxy_node_checks_total",
+                "Probes of other nodes that ejected none.",
+                &["result"],
+            ),
             repairs: registry.counters(
                 "ebpf_proxy_repairs_total",
                 "Kernel state found damaged and put right.",
@@ -81,6 +87,10 @@ impl Metrics {
             started,
             kernel: OnceLock::new(),
         })
+    }
+
+    pub fn node_checked(&self, result: &'static str) {
+        self.node_checks.with_label_values(&[result]).inc();
     }
 
     /// A count of 0 makes the series appear, which `increase()` needs to see the first repair.

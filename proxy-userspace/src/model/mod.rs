@@ -5,6 +5,7 @@ mod event;
 mod facts;
 mod name;
 mod net;
+mod nodes;
 mod records;
 #[cfg(test)]
 pub(crate) mod samples;
@@ -22,6 +23,7 @@ pub use event::{Event, Object, ObjectId, Resource};
 pub use facts::NodeFacts;
 pub use name::{Name, NodeName, ObjectKey, Printable, ServiceKey};
 pub use net::{Family, PerFamily, parse_cidr, parse_ip};
+use nodes::EndpointNodes;
 pub use records::{
     Endpoint, Hints, InvalidValue, Node, Policy, Protocol, Service, ServicePort, Slice, SlicePort,
 };
@@ -32,6 +34,7 @@ pub struct Model {
     entries: HashMap<ServiceKey, Entry>,
     /// The Service that each slice names. A label edit can move a slice to another.
     slice_owners: HashMap<ObjectKey, Name>,
+    endpoint_nodes: EndpointNodes,
     service_cidrs: BTreeMap<Name, Vec<IpNet>>,
     /// The ClusterIPs of other proxies' Services. No key here has a Service in `entries`.
     foreign: HashMap<ServiceKey, PerFamily<Option<IpAddr>>>,
@@ -81,6 +84,7 @@ impl Model {
             node: None,
             entries: HashMap::new(),
             slice_owners: HashMap::new(),
+            endpoint_nodes: EndpointNodes::default(),
             service_cidrs: BTreeMap::new(),
             foreign: HashMap::new(),
             listed: HashSet::new(),
@@ -175,6 +179,11 @@ impl Model {
     pub fn get(&self, key: &ServiceKey) -> Option<(&Service, &[Slice])> {
         let entry = self.entries.get(key)?;
         Some((entry.service.as_deref()?, &entry.slices))
+    }
+
+    /// Every node that has an endpoint, in no particular order.
+    pub fn endpoint_nodes(&self) -> impl Iterator<Item = &NodeName> {
+        self.endpoint_nodes.iter()
     }
 
     pub fn facts(&self) -> &NodeFacts {
@@ -309,12 +318,15 @@ impl Model {
         if let Some(former) = former.filter(|former| *former != service.name) {
             self.take_slice_from(service.sibling(&former), &slice.name);
         }
+        self.endpoint_nodes.add(&slice);
         let entry = self.entries.entry(service.clone()).or_default();
         match entry
             .slices
             .binary_search_by(|held| held.name.cmp(&slice.name))
         {
-            Ok(index) => entry.slices[index] = slice,
+            Ok(index) => self
+                .endpoint_nodes
+                .remove(&mem::replace(&mut entry.slices[index], slice)),
             Err(index) => {
                 // Most Services have one slice, and a Vec would start with a capacity of four.
                 entry.slices.reserve_exact(1);
@@ -381,7 +393,9 @@ impl Model {
         let Some(entry) = self.entries.get_mut(&service) else {
             return;
         };
-        entry.slices.retain(|held| held.name != *slice);
+        for taken in entry.slices.extract_if(.., |held| held.name == *slice) {
+            self.endpoint_nodes.remove(&taken);
+        }
         if entry.service.is_some() {
             self.dirty.insert(service);
         } else {

@@ -221,6 +221,9 @@ proptest! {
             relist(&mut fresh, cluster.values());
             let expected = fresh.keys().map(|key| (key.clone(), plan_of(&fresh, key).unwrap())).collect();
             prop_assert_eq!(&plans, &expected);
+            let endpoints = model.entries.values().flat_map(|entry| endpoints(&entry.slices));
+            let nodes: HashSet<_> = endpoints.filter_map(|endpoint| endpoint.node.as_ref()).collect();
+            prop_assert_eq!(model.endpoint_nodes().collect::<HashSet<_>>(), nodes);
         }
         relist(&mut model, []);
         prop_assert!(model.entries.is_empty() && model.slice_owners.is_empty());

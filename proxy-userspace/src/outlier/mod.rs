@@ -21,7 +21,7 @@ use tokio::time::sleep;
 use self::handshakes::Handshakes;
 use self::probe::Contact;
 use crate::datapath::writer::node_id;
-use crate::datapath::{self, Maps};
+use crate::datapath::{self, Map, Maps, Signals};
 use crate::metrics::Metrics;
 use crate::model::{Model, NodeName};
 use crate::source::NodeDirectory;
@@ -67,7 +67,8 @@ pub enum Finding {
 
 pub struct Ejector {
     handshakes: Handshakes,
-    maps: Maps,
+    ejected: Map<NodeId, u8>,
+    signals: Signals,
     directory: NodeDirectory,
     metrics: Arc<Metrics>,
     /// Every other node that has an endpoint.
@@ -89,7 +90,8 @@ impl Ejector {
     ) -> Result<Self> {
         let mut ejector = Self {
             handshakes: Handshakes::open(maps)?,
-            maps: maps.clone(),
+            ejected: maps.ejected.clone(),
+            signals: maps.signals(),
             directory,
             metrics,
             names: census(model),
@@ -140,7 +142,7 @@ impl Ejector {
             self.suspect(node, 1, model);
         }
         if !model.facts().ejected.is_empty() {
-            self.maps.signals().lease(Signal::FailoverLease)?;
+            self.signals.lease(Signal::FailoverLease)?;
         }
         Ok(())
     }
@@ -171,6 +173,11 @@ impl Ejector {
         let now = Instant::now();
         match (standing, finding) {
             (_, Finding::Met(contact)) => {
+                self.metrics.node_checked(if contact.is_some() {
+                    "reachable"
+                } else {
+                    "unreachable"
+                });
                 let met = contact.map_or(
                     Standing::Mute {
                         until: now + MUTE_REST,
@@ -205,6 +212,7 @@ impl Ejector {
                 return self.publish(model);
             }
             (Standing::Suspected { contact, .. }, Finding::Verdict { .. }) => {
+                self.metrics.node_checked("false_alarm");
                 self.standings.insert(
                     node,
                     Standing::Trusted {
@@ -366,17 +374,16 @@ impl Ejector {
                 .collect(),
         );
         for (node, _) in self
-            .maps
             .ejected
             .entries()?
             .iter()
             .filter(|(node, _)| !is_ejected(node))
         {
-            self.maps.ejected.remove(node)?;
+            self.ejected.remove(node)?;
         }
         for node in ejected {
-            self.maps.ejected.put(node, &1)?;
-            self.maps.signals().lease(Signal::FailoverLease)?;
+            self.ejected.put(node, &1)?;
+            self.signals.lease(Signal::FailoverLease)?;
         }
         Ok(())
     }
@@ -387,16 +394,8 @@ async fn look_up_and_probe(directory: &NodeDirectory, name: &NodeName) -> Option
 }
 
 fn census(model: &Model) -> HashMap<NodeId, NodeName> {
-    let slices = model
-        .keys()
-        .filter_map(|key| model.get(key))
-        .flat_map(|(_, slices)| slices);
-    let names: HashSet<_> = slices
-        .flat_map(|slice| &slice.endpoints)
-        .filter_map(|endpoint| endpoint.node.as_ref())
-        .collect();
-    names
-        .into_iter()
+    model
+        .endpoint_nodes()
         .filter(|name| **name != model.facts().name)
         .map(|name| (node_id(name.as_str()), name.clone()))
         .collect()

@@ -114,6 +114,14 @@ impl Follower {
         Ok((follower, receiver))
     }
 
+    /// Whether the last round put every program on its hook.
+    pub fn is_whole(&self) -> bool {
+        self.0.upgrade().is_some_and(|state| {
+            let state = state.lock().expect("no holder panics");
+            state.reports.borrow().failures.is_empty()
+        })
+    }
+
     /// Swaps `programs` in on every hook.
     pub fn switch(&self, programs: Programs) -> Result<()> {
         let state = self

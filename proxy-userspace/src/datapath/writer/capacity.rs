@@ -2,7 +2,7 @@
 
 use proxy_common::service::{ServicePortId, Set};
 
-use super::tables::slots_from;
+use super::tables::{Tables, slots_from};
 use super::{ServiceRows, Writer};
 use crate::datapath::Table;
 
@@ -75,7 +75,7 @@ impl Writer {
     }
 
     /// One past the last slot of a set.
-    fn slots_held(&self, port: ServicePortId, set: Set) -> usize {
+    pub(super) fn slots_held(&self, port: ServicePortId, set: Set) -> usize {
         self.tables
             .backends
             .range(slots_from(port, set, 0))
@@ -89,7 +89,19 @@ impl Writer {
         rows.ports.retain(|port| self.claims.has_port(port.id));
         rows.cluster_ips
             .retain(|ip| self.tables.cluster_ips.get(ip).is_some());
+        let Tables { members, loads, .. } = &self.tables;
+        let ports = || rows.ports.iter();
+        let members_fit = members
+            .shortfall(ports().map(|port| port.members.len()).sum())
+            .is_none();
+        let loads_fit = loads
+            .shortfall(ports().map(|port| port.loads.len()).sum())
+            .is_none();
         for port in &mut rows.ports {
+            port.members
+                .retain(|(key, _)| members_fit || members.get(key).is_some());
+            port.loads
+                .retain(|key| loads_fit || loads.get(key).is_some());
             port.retain_frontends(|key| self.tables.services.get(key).is_some());
             for (set, slots) in Set::ALL.iter().zip(&mut port.sets) {
                 slots.backends.truncate(self.slots_held(port.id, *set));

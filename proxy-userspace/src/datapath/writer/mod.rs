@@ -25,9 +25,12 @@ use std::io;
 use std::net::IpAddr;
 
 use ipnet::IpNet;
+use proxy_common::hashing;
 use proxy_common::net::{Ip, UDP};
 use proxy_common::prefilter::FilterBit;
-use proxy_common::service::{BackendKey, ClusterIp, FrontendKey, Load, ServicePortId, Set};
+use proxy_common::service::{
+    BackendKey, ClusterIp, Frontend, FrontendKey, Load, ServicePortId, Set,
+};
 use smallvec::SmallVec;
 
 pub use audit::{Audited, Checksums};
@@ -83,6 +86,8 @@ pub struct Writer {
     foreign_ips: BTreeSet<Ip>,
     /// The UDP frontends whose flows may have lost their backend.
     changed_udp: HashSet<FrontendKey>,
+    /// How many bits the prefilter had when it was last tidied.
+    tidied_bits: u32,
 }
 
 impl Writer {
@@ -106,6 +111,7 @@ impl Writer {
             cluster_ip_holders: HashMap::new(),
             foreign_ips,
             changed_udp: HashSet::new(),
+            tidied_bits: 0,
         }
     }
 
@@ -119,6 +125,22 @@ impl Writer {
         if self.tables.pack() {
             self.claims.pack();
         }
+    }
+
+    /// Clears the prefilter's stale bits once they could matter, since that reads every table.
+    pub fn tidy_prefilter_if_due(&mut self) -> io::Result<()> {
+        /// Each thousand lets 0.2% more of other traffic past the prefilter.
+        const MOST_STALE_BITS: u32 = 1000;
+        if self.tables.prefilter_bits() > self.tidied_bits + MOST_STALE_BITS {
+            self.tidy_prefilter()?;
+        }
+        Ok(())
+    }
+
+    fn tidy_prefilter(&mut self) -> io::Result<()> {
+        self.tables.tidy_prefilter()?;
+        self.tidied_bits = self.tables.prefilter_bits();
+        Ok(())
     }
 
     /// Writes a Service, which must fit.
@@ -148,6 +170,7 @@ impl Writer {
             if !held.ports.contains(&port.id) {
                 held.ports.push(port.id);
             }
+            self.retire_hash_table(port)?;
             self.write_backing(port)?;
         }
         // An address refuses undefined ports only while its defined ones are there.
@@ -175,6 +198,30 @@ impl Writer {
                 *self.cluster_ip_holders.entry(*ip).or_default() += 1;
             }
             self.write_cluster_ip(*ip)?;
+        }
+        Ok(())
+    }
+
+    /// Pin layout 1 kept a large hashed set as a slot for each bucket. Before any of those slots
+    /// is overwritten, this has the programs score them all, which finds the same winners.
+    fn retire_hash_table(&mut self, port: &PortRows) -> io::Result<()> {
+        let is_table = |set: &Set| self.slots_held(port.id, *set) == hashing::BUCKETS as usize;
+        if !port.is_hashed || !Set::ALL.iter().any(is_table) {
+            return Ok(());
+        }
+        for (key, _) in port.frontends() {
+            if let Some(held) = self
+                .tables
+                .services
+                .get(&key)
+                .filter(|held| held.hash_digest == 0)
+            {
+                let scored = Frontend {
+                    hash_digest: hashing::NO_SET_DIGEST,
+                    ..*held
+                };
+                self.tables.services.put(key, scored)?;
+            }
         }
         Ok(())
     }
@@ -348,6 +395,6 @@ impl Writer {
         orphaned_ports
             .into_iter()
             .try_for_each(|id| self.write_ports(&[id], &[]))?;
-        self.tables.tidy_prefilter()
+        self.tidy_prefilter()
     }
 }

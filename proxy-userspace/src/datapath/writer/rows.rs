@@ -21,7 +21,7 @@ const LARGEST_UNCACHED_SET: usize = 8;
 pub struct PortRows {
     pub id: ServicePortId,
     pub name: PortName,
-    is_hashed: bool,
+    pub is_hashed: bool,
     /// Their slot counts and digest are filled in by [`Self::frontends`].
     frontends: Vec<(FrontendKey, Frontend)>,
     /// Indexed by [`Set`].

@@ -160,6 +160,13 @@ impl Tables {
         self.prefilter.put(bit.word(), word | bit.mask()).map(drop)
     }
 
+    pub fn prefilter_bits(&self) -> u32 {
+        self.prefilter
+            .iter()
+            .map(|(_, word)| word.count_ones())
+            .sum()
+    }
+
     /// Leaves exactly the bits that the other tables call for.
     pub fn tidy_prefilter(&mut self) -> io::Result<()> {
         let frontends = self

@@ -516,3 +516,66 @@ fn a_hashed_set_takes_a_slot_for_each_backend_and_changes_in_a_few_writes() {
         "the slot and the digest"
     );
 }
+
+#[test]
+fn a_layout_1_hash_table_is_not_trusted_once_it_is_being_overwritten() {
+    let mut plan = simple(1, 0..40);
+    plan.ports[0].scheduler = Scheduler::Maglev;
+    let id = service_port_id(&key(0), "http", Protocol::Tcp, Family::V4);
+    let slot = |slot| BackendKey::new(id, Set::Cluster, slot);
+    let kernel = Shared::default();
+    let Tables {
+        mut services,
+        mut backends,
+        ..
+    } = kernel.start(&[(0, plan.clone())].into()).tables;
+    let set: Vec<_> = (0..40)
+        .map(|at| *backends.get(&slot(at)).unwrap())
+        .collect();
+    let in_table = |bucket: u32| set[bucket as usize / 2 % set.len()];
+    for bucket in 0..hashing::BUCKETS {
+        backends.put(slot(bucket), in_table(bucket)).unwrap();
+    }
+    let (address, frontend) = services
+        .iter()
+        .map(|(key, value)| (*key, *value))
+        .next()
+        .unwrap();
+    let as_table = Frontend {
+        cluster_backends: hashing::BUCKETS,
+        hash_digest: 0,
+        ..frontend
+    };
+    services.put(address, as_table).unwrap();
+
+    // Each agent is killed after one write.
+    for _ in 0..4 {
+        kernel.lock().writes_left = Some(1);
+        apply(&mut kernel.writer(), 0, Some(&plan)).unwrap_err();
+        let kernel = kernel.lock();
+        let found: Frontend = kernel.get("services", &address).unwrap();
+        let is_intact = (0..40).all(|at| kernel.get("backends", &slot(at)) == Some(in_table(at)));
+        assert!(is_intact || found.hash_digest == hashing::NO_SET_DIGEST);
+    }
+    kernel.lock().writes_left = None;
+    kernel.start(&[(0, plan)].into());
+    assert_eq!(kernel.lock().get("services", &address), Some(frontend));
+    assert_eq!(kernel.lock().maps["backends"].len(), 40);
+}
+
+#[test]
+fn a_refused_service_does_not_overflow_the_members() {
+    let sticky = |backends| {
+        let mut plan = simple(1, backends);
+        plan.ports[0].affinity_seconds = Some(60);
+        plan
+    };
+    let kernel = Shared::default();
+    kernel.lock().capacities.insert("members", 3);
+    let mut writer = kernel.start(&[(0, sticky(0..2))].into());
+    let mut rows = ServiceRows::new(&key(0), &sticky(0..9), None);
+    assert_eq!(writer.shortfall(&rows).unwrap().table, Table::Members);
+    writer.trim(&mut rows);
+    writer.write(&key(0), &rows).unwrap();
+    assert_eq!(kernel.lock().maps["members"].len(), 2);
+}
