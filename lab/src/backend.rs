@@ -6,14 +6,14 @@ use std::io::{self, BufRead, BufReader, PipeReader, PipeWriter, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream, UdpSocket};
 use std::ops::Deref;
 use std::os::fd::AsFd;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex, Weak};
 use std::thread::{self, JoinHandle};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
-use crate::{Endpoint, Host, Targets};
+use crate::{Endpoint, Host, Targets, eventually, lock};
 
 /// The port that [`Node::backend`](crate::Node::backend) listens on.
 pub const BACKEND_PORT: u16 = 8080;
@@ -34,14 +34,16 @@ impl Host {
         let datagrams = Arc::new(AtomicUsize::new(0));
         let (stop_signal, stop) = io::pipe()?;
         let thread = self.enter(|| {
-            let server = Server {
+            let server = Arc::new(Server {
                 name: name.into(),
                 sockets: (self.ips().both().into_iter())
                     .map(|ip| listen((ip, port).into()))
                     .collect::<io::Result<_>>()
                     .with_context(|| format!("listening on port {port} of {self}"))?,
                 datagrams: datagrams.clone(),
-            };
+                answering: Mutex::default(),
+            });
+            lock(&SERVERS).push(Arc::downgrade(&server));
             Ok(thread::spawn(move || server.run(&stop_signal)))
         })?;
         Ok(Backend {
@@ -91,6 +93,8 @@ impl Deref for Backend {
 impl Drop for Backend {
     fn drop(&mut self) {
         if let Some((stop, thread)) = self.running.take() {
+            // Nobody else holds its sockets meanwhile, so its ports are free afterwards.
+            let _servers = lock(&SERVERS);
             drop(stop);
             let _ = thread.join();
         }
@@ -110,9 +114,34 @@ struct Server {
     name: String,
     sockets: Vec<(TcpListener, UdpSocket)>,
     datagrams: Arc<AtomicUsize>,
+    /// Held from reading a datagram until its answer is sent.
+    answering: Mutex<()>,
+}
+
+static SERVERS: Mutex<Vec<Weak<Server>>> = Mutex::new(Vec::new());
+
+/// Waits until every backend has answered the datagrams that have reached it. After this,
+/// silence can't mean that a backend's thread has yet to run.
+pub fn await_backends() -> Result<()> {
+    let mut servers = lock(&SERVERS);
+    servers.retain(|server| server.strong_count() > 0);
+    (servers.iter().filter_map(Weak::upgrade)).try_for_each(|server| server.await_idle())
 }
 
 impl Server {
+    fn await_idle(&self) -> Result<()> {
+        eventually(|| {
+            let _answering = lock(&self.answering);
+            let is_waiting = |(_, udp): &(_, UdpSocket)| udp.peek_from(&mut []).is_ok();
+            ensure!(
+                !self.sockets.iter().any(is_waiting),
+                "{} is stuck",
+                self.name
+            );
+            Ok(())
+        })
+    }
+
     /// Serves until the other end of `stop_signal` closes.
     fn run(&self, stop_signal: &PipeReader) {
         let sockets = self
@@ -131,6 +160,7 @@ impl Server {
                     let heading = self.heading(source);
                     thread::spawn(move || converse(&stream, &heading));
                 }
+                let _answering = lock(&self.answering);
                 if let Ok((length, source)) = udp.recv_from(&mut buffer) {
                     self.datagrams.fetch_add(1, Ordering::SeqCst);
                     let _ =

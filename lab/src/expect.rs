@@ -3,12 +3,11 @@
 
 use std::collections::BTreeSet;
 use std::panic::Location;
-use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 
 use crate::{Answer, Backend, Connection, Host, Outcome, Target, Targets};
-use crate::{PATIENCE, SILENCE, in_parallel};
+use crate::{PATIENCE, in_parallel};
 
 /// Connections to each target. One backend too many, of three, goes unseen once in 400 targets.
 const SAMPLES: usize = 15;
@@ -111,37 +110,46 @@ impl Host {
     /// Each target gives ECONNREFUSED. A timeout or any other error fails.
     #[track_caller]
     pub fn is_refused(&self, targets: impl Into<Targets>) -> Result<()> {
-        self.gets(targets.into(), PATIENCE, "a refusal", |outcome| {
-            *outcome == Outcome::Refused
-        })
+        self.gets(
+            targets.into(),
+            |host, target| host.probe(target, PATIENCE),
+            "a refusal",
+            |outcome| *outcome == Outcome::Refused,
+        )
     }
 
     /// Each target stays silent. A refusal fails.
     #[track_caller]
     pub fn is_dropped(&self, targets: impl Into<Targets>) -> Result<()> {
-        self.gets(targets.into(), SILENCE, "silence", |outcome| {
-            *outcome == Outcome::Silence
-        })
+        self.gets(
+            targets.into(),
+            Self::probe_expecting_silence,
+            "silence",
+            |outcome| *outcome == Outcome::Silence,
+        )
     }
 
     /// No backend answers at any target, whether it is refused or dropped.
     #[track_caller]
     pub fn cannot_reach(&self, targets: impl Into<Targets>) -> Result<()> {
-        self.gets(targets.into(), SILENCE, "no answer", |outcome| {
-            !matches!(outcome, Outcome::Answered(_))
-        })
+        self.gets(
+            targets.into(),
+            Self::probe_expecting_silence,
+            "no answer",
+            |outcome| !matches!(outcome, Outcome::Answered(_)),
+        )
     }
 
     #[track_caller]
     fn gets(
         &self,
         targets: Targets,
-        timeout: Duration,
+        probe: fn(&Self, Target) -> Result<Outcome>,
         expected: &str,
         is_expected: fn(&Outcome) -> bool,
     ) -> Result<()> {
         let check = |target| {
-            let outcome = self.probe(target, timeout)?;
+            let outcome = probe(self, target)?;
             ensure!(
                 is_expected(&outcome),
                 "{self} to {target}: {outcome}, expected {expected}"

@@ -54,7 +54,7 @@ mod target;
 mod wait;
 
 pub use addresses::{Family, Ips};
-pub use backend::{BACKEND_PORT, Backend};
+pub use backend::{BACKEND_PORT, Backend, await_backends};
 pub use cluster::Cluster;
 pub use cni::Cni;
 pub use config::{Config, Source};

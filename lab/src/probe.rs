@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use socket2::{Domain, Socket, Type};
 
-use crate::{Host, Ips, PATIENCE, Protocol, Target, Targets, eventually};
+use crate::{Host, Ips, PATIENCE, Protocol, SILENCE, Target, Targets, await_backends, eventually};
 
 /// What a [`Backend`](crate::Backend) said.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -104,22 +104,43 @@ impl Connection {
         self.echo(0, timeout)
     }
 
+    /// Asks where no answer may come. Silence here is never a backend that was only slow.
+    pub fn ask_expecting_silence(&mut self) -> Result<Outcome> {
+        if self.target.protocol != Protocol::Udp {
+            return Ok(self.ask(PATIENCE));
+        }
+        let outcome = self.ask(SILENCE);
+        if outcome != Outcome::Silence {
+            return Ok(outcome);
+        }
+        await_backends()?;
+        self.socket
+            .set_read_timeout(Some(Duration::from_millis(1)))?;
+        Ok(self.await_echo(&self.question(0)).into())
+    }
+
     /// Asks with a line of at least `size` bytes, which must come back intact.
     pub fn echo(&mut self, size: usize, timeout: Duration) -> Outcome {
         self.exchange(size, timeout).into()
     }
 
+    fn question(&self, size: usize) -> String {
+        let filler = "abcdefghijklmnopqrstuvw";
+        let filler = &filler.repeat(size / filler.len() + 1)[..size];
+        format!("{}:{filler}\n", self.questions)
+    }
+
     fn exchange(&mut self, size: usize, timeout: Duration) -> io::Result<Answer> {
         self.questions += 1;
-        let number = format!("{}:", self.questions);
-        let filler = "abcdefghijklmnopqrstuvw";
-        let line = format!(
-            "{number}{}\n",
-            &filler.repeat(size / filler.len() + 1)[..size]
-        );
+        let line = self.question(size);
         self.socket.set_write_timeout(Some(timeout))?;
         self.socket.set_read_timeout(Some(timeout))?;
         self.socket.write_all(line.as_bytes())?;
+        self.await_echo(&line)
+    }
+
+    fn await_echo(&mut self, line: &str) -> io::Result<Answer> {
+        let number = format!("{}:", self.questions);
         loop {
             let reply = self.receive(line.len() + 512)?;
             match Answer::parse(&reply) {
@@ -166,6 +187,17 @@ impl Host {
             match Connection::open(self.socket_here(target)?, target, timeout) {
                 Ok(mut connection) => connection.ask(timeout),
                 Err(error) => Err(error).into(),
+            },
+        )
+    }
+
+    /// [`Host::probe`] where no answer may come. The kernel answers a handshake, with no thread
+    /// to wait for. If it does, the backend gets time to answer too.
+    pub fn probe_expecting_silence(&self, target: Target) -> Result<Outcome> {
+        self.enter(
+            || match Connection::open(self.socket_here(target)?, target, SILENCE) {
+                Ok(mut connection) => connection.ask_expecting_silence(),
+                Err(error) => Ok(Err(error).into()),
             },
         )
     }

@@ -7,7 +7,6 @@
 
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Condvar, Mutex, PoisonError};
-use std::time::Duration;
 
 use anyhow::{Result, ensure};
 
@@ -18,7 +17,6 @@ use crate::{eventually, in_parallel, lock, udp};
 
 /// The port that never changes, on which new pods see that they are served.
 const STEADY_PORT: u16 = 1;
-const PROMPTLY: Duration = Duration::from_millis(500);
 const MOST_VOID_ROUNDS: u64 = 5;
 
 /// Callers that wait at the same time share their edits.
@@ -103,7 +101,7 @@ impl SyncMarker {
         }
         for (node, mut flow) in old_flows {
             eventually(|| {
-                let is_answered = matches!(flow.ask(PROMPTLY), Outcome::Answered(_));
+                let is_answered = matches!(flow.ask_expecting_silence()?, Outcome::Answered(_));
                 ensure!(
                     !is_answered || node.proxy().is_none(),
                     "{} keeps a flow to a port that has gone",
@@ -152,7 +150,7 @@ impl Stage {
             if node.launch().proxy.is_ours()
                 && node.proxy().is_some()
                 && let Ok(mut flow) = node.connect(self.spec.cluster_ip(port).udp()[0])
-                && let Outcome::Answered(_) = flow.ask(PROMPTLY)
+                && let Ok(Outcome::Answered(_)) = flow.ask_expecting_silence()
             {
                 flows.push((node, flow));
             }

@@ -9,7 +9,7 @@ use socket2::{Domain, Socket, Type};
 
 use super::testbed::{RECOVERY, Testbed, check_sides};
 use super::{Finding, Setup, Traffic};
-use crate::{Endpoint, Host, Node, Spec};
+use crate::{Endpoint, Host, Node, Spec, within};
 
 const EJECTIONS: &str = "ebpf_proxy_ejections_total";
 const EJECTED: &str = "ebpf_proxy_ejected_nodes";
@@ -119,17 +119,32 @@ pub fn false_alarms(setup: &Setup) -> Result<Vec<Finding>> {
     // The load stays off the suspected node: an answered handshake there would clear it.
     let elsewhere = service(busy.endpoint())?.cluster_ip(80);
     testbed.each(|side, _| side.client.reaches(web.cluster_ip(80), &testbed.backends))?;
-    thread::sleep(ACQUAINTANCE);
+    testbed.each(|side, node| {
+        within(RECOVERY, || {
+            side.client.reaches(web.cluster_ip(80), &testbed.backends)?;
+            let (open, walled) = (checks(node, "reachable"), checks(node, "unreachable"));
+            ensure!(
+                open >= 2.0 && walled >= 1.0,
+                "the agent has not probed every node"
+            );
+            Ok(())
+        })
+    })?;
 
     let mut findings = Vec::new();
-    for (case, backend, node) in [
-        ("a NetworkPolicy blocks a client", quiet, &nodes[0]),
-        ("the same, with a firewall between nodes", walled, &nodes[1]),
+    for (case, backend, node, is_suspected) in [
+        ("a NetworkPolicy blocks a client", quiet, &nodes[0], true),
+        (
+            "the same, with a firewall between nodes",
+            walled,
+            &nodes[1],
+            false,
+        ),
     ] {
         let blocked = service(backend.endpoint())?;
         findings.extend(testbed.unnoticed(case, &elsewhere, || {
             node.nft("table inet network_policy { chain forward { type filter hook forward priority 0; drop; }; }")?;
-            let verdicts = knock(&testbed, &blocked);
+            let verdicts = knock(&testbed, &blocked, is_suspected);
             node.nft("delete table inet network_policy").and(verdicts)
         })?);
     }
@@ -137,7 +152,7 @@ pub fn false_alarms(setup: &Setup) -> Result<Vec<Finding>> {
     let (_listener, endpoint) = full_queue(quiet)?;
     let overloaded = service(endpoint)?;
     findings.extend(testbed.unnoticed("a full accept queue", &elsewhere, || {
-        knock(&testbed, &overloaded)
+        knock(&testbed, &overloaded, true)
     })?);
 
     let lossy = testbed.under_load("2% of packets are lost", &web.cluster_ip(80), || {
@@ -180,15 +195,24 @@ pub fn false_alarms(setup: &Setup) -> Result<Vec<Finding>> {
     Ok(findings)
 }
 
-/// Each client connects to a Service that never answers.
-fn knock(testbed: &Testbed, service: &Spec) -> Result<Vec<Result<()>>> {
+/// Each client connects to a Service that never answers. If the agent may suspect its node, that
+/// goes on until the agent has probed the node and cleared it.
+fn knock(testbed: &Testbed, service: &Spec, is_suspected: bool) -> Result<Vec<Result<()>>> {
     testbed.each(|side, node| {
-        let start = Instant::now();
-        while start.elapsed() < ALARM_FOR {
+        let (start, cleared) = (Instant::now(), checks(node, "false_alarm"));
+        let has_looked = || !is_suspected || checks(node, "false_alarm") > cleared;
+        while (start.elapsed() < ALARM_FOR || !has_looked()) && ejected_nothing(node).is_ok() {
+            ensure!(start.elapsed() < RECOVERY, "the node was never suspected");
             side.client.is_dropped(service.cluster_ip(80).tcp())?;
         }
         Ok(ejected_nothing(node))
     })
+}
+
+/// A series appears with its first count.
+fn checks(node: &Node, result: &str) -> f64 {
+    let series = format!("ebpf_proxy_node_checks_total{{result=\"{result}\"}}");
+    node.metric(&series).unwrap_or(0.0)
 }
 
 fn ejected_nothing(node: &Node) -> Result<()> {

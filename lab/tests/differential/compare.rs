@@ -62,7 +62,10 @@ pub fn compare(mut sides: [Sample; 2], circumstances: &Circumstances) -> Result<
 fn listen(sides: &mut [Sample; 2], limit: Duration) -> Result<()> {
     let deadline = Instant::now() + limit;
     let left = || deadline.saturating_duration_since(Instant::now());
-    sides.iter_mut().try_for_each(|side| side.listen(left()))
+    sides.iter_mut().try_for_each(|side| side.listen(left()))?;
+    // Two slow backends must not look like two drops.
+    lab::await_backends()?;
+    sides.iter_mut().try_for_each(Sample::finish_answered)
 }
 
 fn check_sides([ours, theirs]: &[Sample; 2], circumstances: &Circumstances) -> Comparison {

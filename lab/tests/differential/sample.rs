@@ -132,6 +132,20 @@ impl<'a> Sample<'a> {
         }
         Ok(())
     }
+
+    /// Takes the answers that have come, and awaits those of completed handshakes.
+    pub fn finish_answered(&mut self) -> Result<()> {
+        let is_connected = |attempt: &Attempt| attempt.has_asked;
+        let deadline = Instant::now() + STALL;
+        self.listen(Duration::ZERO)?;
+        while self.target.protocol != Protocol::Udp
+            && self.open.iter().any(is_connected)
+            && Instant::now() < deadline
+        {
+            self.listen(PACE)?;
+        }
+        Ok(())
+    }
 }
 
 struct Attempt {

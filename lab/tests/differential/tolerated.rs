@@ -1,5 +1,6 @@
 //! The differences that are allowed. Each is named by its heading in `docs/differences.md`.
 
+use std::io::ErrorKind;
 use std::net::IpAddr;
 
 use lab::{Host, Node, Outcome, PATIENCE, Protocol, Proxy, SocketLb, Spec, Target};
@@ -14,8 +15,15 @@ pub struct Circumstances<'a> {
     pub node: &'a Node,
 }
 
-/// Why the two sides may differ, if they differ only in source addresses, for a listed reason.
+/// Why the two sides may differ, if it is only for a listed reason.
 pub fn excuse(at: &Circumstances, ours: &Sights, theirs: &Sights) -> Option<&'static str> {
+    let send_fails = Sight::Failed(ErrorKind::PermissionDenied);
+    if at.is_udp_to_own_node_port()
+        && *theirs == [Sight::Refused].into()
+        && *ours == [Sight::Refused, send_fails].into()
+    {
+        return Some("Refusals");
+    }
     if ours.len() != theirs.len() {
         return None;
     }
@@ -35,6 +43,13 @@ pub fn excuse(at: &Circumstances, ours: &Sights, theirs: &Sights) -> Option<&'st
 }
 
 impl Circumstances<'_> {
+    fn is_udp_to_own_node_port(&self) -> bool {
+        let mut node_ports = self.service.node_ports.values();
+        self.client.ips() == self.node.ips()
+            && self.target.protocol == Protocol::Udp
+            && node_ports.any(|port| *port == self.target.address.port())
+    }
+
     fn excuse_source(&self, backend: &str, ours: IpAddr) -> Option<&'static str> {
         let is_node = self.client.ips() == self.node.ips();
         let has_socket_path = match self.node.launch().proxy {

@@ -1,7 +1,7 @@
 //! A policy of DROP in iptables' FORWARD chain, as Docker sets it, with only pods' sources accepted.
 
+use std::fs;
 use std::os::unix::fs::{PermissionsExt, symlink};
-use std::{fs, thread};
 
 use anyhow::Result;
 use lab::addresses::CLUSTER_CIDRS;
@@ -83,7 +83,8 @@ fn nftables_mode_opens_nothing(c: &Cluster) -> Result<()> {
     client.reaches(from_outside(c, &web), &backends)?;
 
     let _docker = drop_by_default(c, "nft")?;
-    thread::sleep(lab::SILENCE);
+    // An agent checks the FORWARD chain before it is ready.
+    enter_nftables_mode(c)?;
     client.is_dropped(from_outside(c, &web))
 }
 

@@ -3,8 +3,8 @@
 use std::panic::Location;
 
 use anyhow::{Context, Result, ensure};
+use lab::in_parallel;
 use lab::{Backend, Cluster, Cni, Connection, Host, Kind, Outcome, Spec, Targets};
-use lab::{SILENCE, in_parallel};
 
 /// Clients, each with its targets.
 pub struct Ways(pub Vec<(Host, Targets)>);
@@ -126,7 +126,7 @@ impl Flows {
     #[track_caller]
     pub fn reach_nothing(&mut self) -> Result<()> {
         let checked = in_parallel(&mut self.0, |(host, flow)| {
-            let outcome = flow.ask(SILENCE);
+            let outcome = flow.ask_expecting_silence()?;
             // netfilter refuses a node's own datagram twice: with EPERM, and then with ICMP.
             flow.socket().take_error()?;
             let is_answered = matches!(outcome, Outcome::Answered(_));
