@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use aya::programs::{ProgramInfo, loaded_programs};
 
-use super::testbed::{RECOVERY, Testbed, our_tables, service_entries};
+use super::testbed::{RECOVERY, Testbed, check_sides, our_tables, service_entries};
 use super::{Finding, Setup};
 use crate::{Node, Process, Proxy, within};
 
@@ -25,7 +25,7 @@ pub fn restarts(setup: &Setup) -> Result<Vec<Finding>> {
     let before =
         testbed.each(|side, node| side.proxy.is_ours().then(|| state(node)).transpose())?;
 
-    testbed.unnoticed("50 kills during churn", &web.cluster_ip(80), || {
+    let results = testbed.under_load("50 kills during churn", &web.cluster_ip(80), || {
         testbed.churning(&mut web, Duration::from_millis(100), || {
             kill_repeatedly(&testbed)
         })?;
@@ -43,7 +43,11 @@ pub fn restarts(setup: &Setup) -> Result<Vec<Finding>> {
             Ok(())
         };
         Ok(testbed.sides.iter().zip(before).map(check).collect())
-    })
+    })?;
+    Ok(check_sides(results, |finding, outcome| {
+        finding.require_no_failure_but_replies_in_flight(1);
+        finding.require(outcome);
+    }))
 }
 
 /// Every fifth life gets as far as serving. The others end at points spread over a start, closer

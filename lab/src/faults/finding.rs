@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 
-use super::load::{Attempts, Failure};
+use super::load::{Attempts, Failure, Traffic};
 use crate::{Proxy, SocketLb};
 
 #[derive(Debug)]
@@ -55,6 +55,20 @@ impl Finding {
 
     pub(super) fn require_no_failure(&mut self) {
         self.forbid(|_| true);
+    }
+
+    /// For a Service whose backends keep leaving. A reply that is on its way as its conntrack entry
+    /// is removed gets lost, as under kube-proxy. So that path may lose `percent` of its datagrams.
+    pub(super) fn require_no_failure_but_replies_in_flight(&mut self, percent: usize) {
+        let is_excused = |traffic| {
+            self.proxy == label(Proxy::Conntrack)
+                && self.attempts.failed(traffic) * 100 <= self.attempts.tried(traffic) * percent
+        };
+        let excused = [Traffic::NewUdp, Traffic::OpenUdp]
+            .into_iter()
+            .filter(|traffic| is_excused(*traffic));
+        let excused: Vec<_> = excused.collect();
+        self.forbid(|failure| !excused.contains(&failure.traffic));
     }
 
     pub(super) fn forbid(&mut self, is_forbidden: impl Fn(&Failure) -> bool) {

@@ -169,7 +169,7 @@ pub fn churn(setup: &Setup) -> Result<Vec<Finding>> {
             testbed.each(|side, _| Ok((changes, side.client.reaches(&targets, &testbed.backends))))
         })?;
         anyhow::Ok(check_sides(results, |finding, (changes, converged)| {
-            finding.require_no_failure();
+            finding.require_no_failure_but_replies_in_flight(10);
             finding.require(converged.map(drop));
             finding.notes.push(format!("{changes} changes"));
         }))

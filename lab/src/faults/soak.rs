@@ -35,7 +35,7 @@ pub fn soak(setup: &Setup, length: Duration) -> Result<Vec<Finding>> {
     )?;
     Ok(check_sides(results, |finding, ((side, before), flows)| {
         let node = testbed.node(side);
-        finding.require_no_failure();
+        finding.require_no_failure_but_replies_in_flight(1);
         finding.require(within(DRAIN, || {
             let left = flows_of(node)?;
             if left > flows {
