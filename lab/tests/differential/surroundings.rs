@@ -62,6 +62,8 @@ impl Surroundings {
 
     pub fn remove(&self, node: &Node) -> Result<()> {
         node.nft("delete table inet surroundings")?;
+        // A tunnel reuses its outer flows, whose entries would keep this story's marks.
+        node.run(program("conntrack")?.arg("--flush"))?;
         (self.additions.iter())
             .try_for_each(|addition| ip(node, &addition.replace(" add ", " del ")))
     }
