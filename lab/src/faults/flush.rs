@@ -29,10 +29,14 @@ pub fn flush(setup: &Setup) -> Result<Vec<Finding>> {
         finding.deadline("serving", took, 1);
     });
 
-    // kube-proxy may need a restart to get its rules back.
+    // kube-proxy may need a restart to get its rules back. It would also refuse a new connection
+    // that meets the entry of a SYN which went untranslated meanwhile.
     testbed.each(|side, node| match side.proxy.is_ours() {
         true => Ok(()),
-        false => node.restart_proxy(),
+        false => {
+            node.run(program("conntrack")?.arg("--flush"))?;
+            node.restart_proxy()
+        }
     })?;
     testbed.cluster.settle()?;
     let [from_pod, outside] = both_ways_in(&testbed, "proxy stopped", &outsider, &web, || {
