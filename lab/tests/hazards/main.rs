@@ -19,7 +19,7 @@ fn main() -> ExitCode {
     let configs = [
         Config::new(Cni::Routed, Proxy::Ours(SocketLb::All)),
         Config::new(Cni::Vxlan, Proxy::Ours(SocketLb::Off)),
-        Config::new(Cni::Routed, kube_proxy.clone()),
+        Config::new(Cni::Routed, kube_proxy.clone()).extra(),
         Config::new(Cni::Vxlan, kube_proxy).extra(),
         Config::new(Cni::Bridge, Proxy::Conntrack).extra(),
         Config::new(Cni::BridgeNoNetfilter, Proxy::Ours(SocketLb::All)),

@@ -47,7 +47,7 @@ fn main() -> ExitCode {
         source: Source::Manifests,
         ..Config::new(Cni::Routed, Proxy::Ours(SocketLb::Host))
     });
-    configs.push(Config::new(Cni::Routed, Proxy::Nftables));
+    configs.push(Config::new(Cni::Routed, Proxy::Nftables).extra());
     configs.push(Config::new(Cni::Vxlan, Proxy::Iptables).extra());
 
     // The topics with the longest stories come first, so that the short ones fill in around them.

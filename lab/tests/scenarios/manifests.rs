@@ -111,6 +111,8 @@ fn an_heir_that_arrives_early_leaves_the_maps_as_a_fresh_start_would(c: &Cluster
     c.node(0).stop_proxy()?;
     fs::remove_dir_all(c.node(0).pin_dir())?;
     c.node(0).restart_proxy()?;
+    // Until then the old rules answer from the old maps, which this agent knows nothing of.
+    c.node(0).wait_until_ready()?;
     c.settle()?;
     let fresh = map_sizes(c.node(0))?;
     ensure!(
