@@ -62,7 +62,9 @@ fn main() -> Result<()> {
     node.kill_proxy();
     show_requests(&client, target, &pods, staying)?;
 
-    println!("\nThe agent wrote no iptables or nftables rule. The lab vanishes with this program.");
+    println!(
+        "\nThe agent wrote no netfilter rule for this Service. The lab vanishes with this program."
+    );
     Ok(())
 }
 
