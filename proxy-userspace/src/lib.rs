@@ -15,6 +15,7 @@ pub mod metrics;
 pub mod model;
 pub mod network;
 mod outlier;
+mod pace;
 pub mod plan;
 pub mod source;
 #[cfg(test)]

@@ -9,17 +9,19 @@ use std::time::{Duration, Instant};
 use super::job::Job;
 use crate::datapath::writer::{Audited, Checksums};
 use crate::metrics::Metrics;
+use crate::pace::{self, Pace};
 
 const FIRST_AUDIT: Duration = Duration::from_secs(1);
-/// An audit waits this many times as long as the last one took, so it costs a fixed share of a
-/// core at any size.
-const REST_FACTOR: u32 = 600;
-const LONGEST_REST: Duration = Duration::from_secs(30);
+const AUDITS: Pace = Pace {
+    factor: 600,
+    shortest: Duration::ZERO,
+    longest: Duration::from_secs(30),
+};
 
 /// The maps with their names, in the same order at each call.
 pub type AuditedMaps<'a> = Vec<(&'static str, &'a mut dyn Audited)>;
 
-/// What an audit found in each map, and how long that took.
+/// What an audit found in each map, and the CPU time that it took.
 pub struct Findings(io::Result<Vec<Checksums>>, Duration);
 
 pub struct Auditor {
@@ -48,9 +50,9 @@ impl Auditor {
         if self.job.is_none() && Instant::now() >= self.next_audit {
             let scans: Vec<_> = maps.iter_mut().map(|(_, map)| map.begin_audit()).collect();
             self.job = Some(Job::start("audit", move || {
-                let started = Instant::now();
-                let found = scans.into_iter().map(|scan| scan()).collect();
-                Findings(found, started.elapsed())
+                let (found, cost) =
+                    pace::with_cost(|| scans.into_iter().map(|scan| scan()).collect());
+                Findings(found, cost)
             })?);
         }
         Ok(false)
@@ -69,10 +71,10 @@ impl Auditor {
     /// Repairs the maps that failed the audit, and returns whether any entry needed it.
     pub fn conclude(
         &mut self,
-        Findings(found, took): Findings,
+        Findings(found, cost): Findings,
         maps: AuditedMaps,
     ) -> io::Result<bool> {
-        self.next_audit = Instant::now() + (took * REST_FACTOR).min(LONGEST_REST);
+        self.next_audit = Instant::now() + AUDITS.rest(cost);
         let damaged = (maps.into_iter().zip(found?))
             .filter(|((_, map), found)| !map.passes_audit(found))
             .map(|(map, _)| map);

@@ -10,18 +10,23 @@ use proxy_common::service::FrontendKey;
 use super::netlink::Conntrack;
 use super::{loads, stale};
 use crate::datapath::Maps;
+use crate::pace::{self, Pace};
 
 /// A first packet that was decided before a change may get its entry only after the pass
 /// that follows the change. So each pass is made again after this long.
 const SECOND_PASS: Duration = Duration::from_millis(500);
 /// A pass rests as long as it took, so that steady churn doesn't take a whole core.
 const LONGEST_PASS_REST: Duration = Duration::from_millis(500);
-const LEAST_RECOUNT_REST: Duration = Duration::from_millis(200);
-/// A recount rests this many times as long as it took, so it costs a fixed share of a core.
-const RECOUNT_REST: u32 = 50;
-/// The same, while no Service needs one.
-const IDLE_RECOUNT_REST: u32 = 1000;
-const LONGEST_RECOUNT_REST: Duration = Duration::from_secs(10);
+const RECOUNTS: Pace = Pace {
+    factor: 50,
+    shortest: Duration::from_millis(200),
+    longest: Duration::from_secs(10),
+};
+/// While no Service needs a recount.
+const IDLE_RECOUNTS: Pace = Pace {
+    factor: 1000,
+    ..RECOUNTS
+};
 
 pub enum Chore {
     /// These UDP frontends have changed or gone, or their backends have.
@@ -134,18 +139,16 @@ impl Worker {
     }
 
     fn recount(&mut self) -> io::Result<()> {
-        let started = Instant::now();
-        if started < self.next_recount {
+        if Instant::now() < self.next_recount {
             return Ok(());
         }
-        let is_needed =
-            Conntrack::open().and_then(|mut conntrack| loads::recount(&mut conntrack, &self.maps));
-        let factor = match is_needed {
-            Ok(true) => RECOUNT_REST,
-            _ => IDLE_RECOUNT_REST,
+        let (is_needed, cost) =
+            pace::with_cost(|| loads::recount(&mut Conntrack::open()?, &self.maps));
+        let pace = match is_needed {
+            Ok(true) => RECOUNTS,
+            _ => IDLE_RECOUNTS,
         };
-        let rest = (started.elapsed() * factor).clamp(LEAST_RECOUNT_REST, LONGEST_RECOUNT_REST);
-        self.next_recount = Instant::now() + rest;
+        self.next_recount = Instant::now() + pace.rest(cost);
         is_needed.map(drop)
     }
 }

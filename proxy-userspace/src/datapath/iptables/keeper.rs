@@ -2,12 +2,15 @@
 
 use std::io;
 use std::sync::mpsc::{self, RecvTimeoutError, Sender};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-const LEAST_REST: Duration = Duration::from_millis(500);
-/// A check rests this many times as long as it took, so it costs a fixed share of a core.
-const REST: u32 = 500;
-const LONGEST_REST: Duration = Duration::from_secs(10);
+use crate::pace::{self, Pace};
+
+const CHECKS: Pace = Pace {
+    factor: 500,
+    shortest: Duration::from_millis(500),
+    longest: Duration::from_secs(10),
+};
 
 /// Its thread ends when this is dropped. The rules stay.
 pub struct ForwardKeeper {
@@ -19,8 +22,7 @@ impl ForwardKeeper {
     pub fn start(masquerade_mark: u32) -> io::Result<Self> {
         let mut last_error = None;
         let mut check = move || {
-            let started = Instant::now();
-            let result = super::ensure_forward_accept(masquerade_mark);
+            let (result, cost) = pace::with_cost(|| super::ensure_forward_accept(masquerade_mark));
             if let Ok(true) = result {
                 tracing::info!("added the rules that let Services through iptables' FORWARD chain");
             }
@@ -29,14 +31,14 @@ impl ForwardKeeper {
                 tracing::warn!("{error}");
             }
             last_error = error;
-            (started.elapsed() * REST).clamp(LEAST_REST, LONGEST_REST)
+            CHECKS.rest(cost)
         };
         check();
         let (stop, stopped) = mpsc::channel();
         std::thread::Builder::new()
             .name("iptables".into())
             .spawn(move || {
-                let mut rest = LEAST_REST;
+                let mut rest = CHECKS.shortest;
                 while stopped.recv_timeout(rest) == Err(RecvTimeoutError::Timeout) {
                     rest = check();
                 }
