@@ -128,12 +128,10 @@ impl Held {
 }
 
 fn least_connection_avoids_load(c: &Cluster) -> Result<()> {
-    // The bound in `docs/architecture.md`.
-    const LONGEST_RECOUNT_REST: Duration = Duration::from_secs(10);
     let (node, pods) = (c.node(0), backends(c, 3)?);
     let client = node.pod("client")?;
     let counted = |expected: u64| {
-        within(LONGEST_RECOUNT_REST + PATIENCE, || {
+        within(PATIENCE, || {
             let loads = node.map_entries("loads")?;
             let counts = loads
                 .iter()
