@@ -138,6 +138,11 @@ fn a_hung_server_is_noticed_within_a_minute(
     api: &ControlPlane,
     follower: &Follower,
 ) -> Result<()> {
+    // Only an open watch can go silent, and these changes arrive through one.
+    for address in ["10.244.0.2", "10.244.0.1"] {
+        move_to(api, "web", address)?;
+        follower.sees("web", Some(address))?;
+    }
     api.api_server()
         .as_mut()
         .context("no API server")?
