@@ -1,5 +1,5 @@
 # The image that `cargo xtask dist` makes, for those who would rather use an engine:
-#   docker build -t localhost/ebpf-proxy:0.1.0 .
+#   docker build -t localhost/ebpf-proxy:0.2.0 .
 FROM docker.io/library/rust:1.95-bookworm AS build
 WORKDIR /src
 COPY . .

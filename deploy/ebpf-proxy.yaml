@@ -79,7 +79,7 @@ spec:
         - operator: Exists
       containers:
         - name: ebpf-proxy
-          image: "localhost/ebpf-proxy:0.1.0"
+          image: "localhost/ebpf-proxy:0.2.0"
           imagePullPolicy: IfNotPresent
           args:
             - --config=/var/lib/kube-proxy/config.conf
