@@ -1,9 +1,9 @@
-# The image that `cargo xtask dist` makes, for those who would rather use an engine:
+# The image that `cargo xtask dist` makes, in one architecture, for those who would rather use an engine:
 #   docker build -t localhost/ebpf-proxy:0.2.0 .
 FROM docker.io/library/rust:1.95-bookworm AS build
 WORKDIR /src
 COPY . .
-RUN cargo xtask dist
+RUN cargo xtask dist --arch "$(uname -m)"
 
 FROM scratch
 COPY --from=build /src/target/package/ebpf-proxy /usr/local/bin/

@@ -2,7 +2,9 @@
 
 use std::fs;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
+
+use crate::arch::Arch;
 
 const OLDEST_KERNEL: (u32, u32) = (6, 1);
 const CAP_NET_ADMIN: u64 = 1 << 12;
@@ -22,11 +24,7 @@ pub fn require_fit(task: &str) -> Result<()> {
 
 /// This machine's architecture, as Go releases and container images name it.
 pub fn go_architecture() -> Result<&'static str> {
-    match std::env::consts::ARCH {
-        "x86_64" => Ok("amd64"),
-        "aarch64" => Ok("arm64"),
-        other => bail!("only x86_64 and aarch64 are supported, and this is {other}"),
-    }
+    Arch::native().map(Arch::name)
 }
 
 fn check_kernel(release: &str, filesystems: &str) -> Result<()> {

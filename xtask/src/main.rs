@@ -1,7 +1,9 @@
 //! Builds, tests and measures ebpf-proxy.
 
+mod arch;
 mod archive;
 mod compile;
+mod cross;
 mod digest;
 mod dist;
 mod host;
@@ -27,7 +29,8 @@ Each task fetches what it lacks. Those marked * need root.
 
   build-ebpf       Build the kernel programs: target/proxy-ebpf.o
   build            Build the agent, programs embedded: target/release/ebpf-proxy
-  dist             Build a static binary and its OCI image: target/package/
+  dist             Build the binaries, image, chart and SBOMs of a release: target/package/
+      --arch amd64|arm64   Build only this architecture
   lint             Run rustfmt and Clippy, on the kernel programs too
   test [ARGS]    * Run the tests. ARGS go to `cargo test`: a filter, --test NAME
       --full               Run the slow ones too; with no ARGS, guests and a kubelet as well
@@ -39,6 +42,7 @@ Each task fetches what it lacks. Those marked * need root.
       --test NAME          Run only this test binary, with any arguments after --
       --kubelet          * Instead, run the shipped image and manifest under a kubelet
       --kernel 6.1|6.12    [default: 6.1]
+      --arch amd64|arm64   [default: amd64]
       --accel tcg|kvm      [default: tcg]
       --timeout SECONDS    [default: 1800]
       --tap DEVICE         Give the guest a network device
@@ -72,7 +76,7 @@ fn run() -> Result<()> {
     match task.as_str() {
         "build-ebpf" => without_args(compile::kernel_programs),
         "build" => without_args(compile::agent),
-        "dist" => without_args(dist::run),
+        "dist" => dist::run(&workspace, args),
         "lint" => without_args(compile::lint),
         "test" => test::run(&workspace, args),
         "demo" => lab::run(&workspace, task, args, &[tools::NETWORK]),

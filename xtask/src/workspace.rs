@@ -8,14 +8,19 @@ use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 use toolchain::{KernelPrograms, process};
 
+use crate::arch::Arch;
+use crate::cross;
 use crate::progress::announce;
 
 /// Selects every test binary. `--tests` would leave out those that plain `cargo test` does.
 pub const EVERY_TEST: [&str; 4] = ["--lib", "--bins", "--test", "*"];
 
+#[derive(Clone)]
 pub struct Workspace {
     pub root: PathBuf,
     pub target_dir: PathBuf,
+    /// What programs and tests are built for, if not for this machine.
+    foreign: Option<Arch>,
 }
 
 /// A compiled test harness.
@@ -38,11 +43,21 @@ impl Workspace {
         Ok(Self {
             root: root.context("xtask is not in a workspace")?.to_owned(),
             target_dir: target_dir.context("xtask is not in target/")?.to_owned(),
+            foreign: None,
         })
     }
 
+    /// The same checkout, with its programs and tests built for `arch`.
+    pub fn for_arch(&self, arch: Arch) -> Self {
+        Self {
+            foreign: Some(arch).filter(|arch| !arch.is_native()),
+            ..self.clone()
+        }
+    }
+
     pub fn release_binary(&self, name: &str) -> PathBuf {
-        self.target_dir.join("release").join(name)
+        let target = self.foreign.map(Arch::rust_target).unwrap_or_default();
+        self.target_dir.join(target).join("release").join(name)
     }
 
     pub fn agent(&self) -> PathBuf {
@@ -64,6 +79,9 @@ impl Workspace {
     pub fn cargo_release(&self, subcommand: &str) -> Command {
         let mut command = self.cargo(subcommand);
         command.args(["--release", "--locked"]);
+        if let Some(arch) = self.foreign {
+            cross::set_target(&mut command, arch);
+        }
         command
     }
 
@@ -87,6 +105,7 @@ impl Workspace {
 
     fn build_targets(&self, subcommand: &str, targets: &[&str]) -> Result<Vec<TestBinary>> {
         self.kernel_programs()?;
+        self.foreign.map_or(Ok(()), cross::prepare)?;
         announce("Building the agent and the tests");
         let output = self
             .cargo_release(subcommand)

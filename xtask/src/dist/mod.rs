@@ -1,68 +1,96 @@
-//! What is shipped: one static binary, and an image of it.
+//! What is shipped: static binaries, their image and bills of materials, and the chart.
 
+mod binary;
+mod chart;
+mod crates;
 pub mod image;
+mod sbom;
+#[cfg(test)]
+mod tests;
 
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, ensure};
-use toolchain::process;
+use anyhow::{Context, Result, bail, ensure};
 
+use self::binary::Binary;
 use self::image::Image;
+use crate::arch::Arch;
 use crate::digest::sha256_of_file;
 use crate::progress::announce;
 use crate::workspace::Workspace;
 
+const IMAGE: &str = "ebpf-proxy-image.tar";
 const IMAGE_SIZE_LIMIT: u64 = 20_000_000;
 
-pub fn run(workspace: &Workspace) -> Result<()> {
-    build(workspace).map(drop)
+pub fn run(workspace: &Workspace, args: &[String]) -> Result<()> {
+    let architectures = match args {
+        [] => Arch::ALL.into(),
+        [flag, arch] if flag == "--arch" => vec![arch.parse()?],
+        _ => bail!("`cargo xtask dist` takes only --arch amd64 or --arch arm64"),
+    };
+    let build = |arch| Binary::build(workspace, arch);
+    let binaries: Vec<_> = architectures
+        .into_iter()
+        .map(build)
+        .collect::<Result<_>>()?;
+    package(workspace, &binaries, &workspace.target_dir.join("package"))
 }
 
-/// Returns the image's path.
+/// Builds an image for this machine alone, and returns its path. A release stays as it is.
 pub fn build(workspace: &Workspace) -> Result<PathBuf> {
-    let built = build_static(workspace)?;
-    let dir = workspace.target_dir.join("package");
-    fs::create_dir_all(&dir)?;
-    let binary = dir.join("ebpf-proxy");
-    fs::copy(built, &binary)?;
+    let binary = Binary::build(workspace, Arch::native()?)?;
+    let archive = binary.path.with_file_name(IMAGE);
+    pack_image(workspace, &[binary], &archive)?;
+    Ok(archive)
+}
 
+/// Builds the binary for this machine, and returns its path.
+pub fn build_static(workspace: &Workspace) -> Result<PathBuf> {
+    Ok(Binary::build(workspace, Arch::native()?)?.path)
+}
+
+fn package(workspace: &Workspace, binaries: &[Binary], dir: &Path) -> Result<()> {
+    if dir.exists() {
+        fs::remove_dir_all(dir).with_context(|| format!("cannot clear {}", dir.display()))?;
+    }
+    fs::create_dir_all(dir)?;
+    for binary in binaries {
+        let name = format!("ebpf-proxy-linux-{}", binary.arch);
+        fs::copy(&binary.path, dir.join(&name))?;
+        if binary.arch.is_native() {
+            fs::copy(&binary.path, dir.join("ebpf-proxy"))?;
+        }
+        let sbom = sbom::describe(workspace, binary)?;
+        fs::write(dir.join(name + ".cdx.json"), format!("{sbom:#}\n"))?;
+    }
+    pack_image(workspace, binaries, &dir.join(IMAGE))?;
+    fs::write(dir.join(chart::FILE), chart::pack(&workspace.root)?)?;
+    write_checksums(dir)
+}
+
+fn pack_image(workspace: &Workspace, binaries: &[Binary], archive: &Path) -> Result<()> {
     announce(&format!("Packing the image {}", image::NAME));
-    let archive = dir.join("ebpf-proxy-image.tar");
-    image::write(&Image::of_agent(&binary, &workspace.root), &archive)?;
+    let variant = |binary: &Binary| (binary.arch, Image::of_agent(&binary.path, &workspace.root));
+    image::write_variants(&Vec::from_iter(binaries.iter().map(variant)), archive)?;
     let size = archive.metadata()?.len();
     ensure!(
         size < IMAGE_SIZE_LIMIT,
         "the image has grown to {size} bytes, past its limit of {IMAGE_SIZE_LIMIT}"
     );
-
-    let mut checksums = String::new();
-    for file in [&binary, &archive] {
-        let name = file.strip_prefix(&dir)?.display();
-        checksums += &format!("{}  {name}\n", sha256_of_file(file)?);
-        report(file)?;
-    }
-    fs::write(dir.join("SHA256SUMS"), checksums)?;
-    Ok(archive)
-}
-
-pub fn build_static(workspace: &Workspace) -> Result<PathBuf> {
-    workspace.kernel_programs()?;
-    announce("Building a static ebpf-proxy");
-    // Naming the target keeps the flag from macros, which cannot be linked statically.
-    let target = toolchain::host_triple()?;
-    process::run(
-        workspace
-            .cargo("build")
-            .args(["--locked", "--profile", "dist", "--target", &target])
-            .args(["--package", "proxy-userspace", "--bin", "ebpf-proxy"])
-            .env("CARGO_ENCODED_RUSTFLAGS", "-Ctarget-feature=+crt-static"),
-    )?;
-    Ok(workspace.target_dir.join(target).join("dist/ebpf-proxy"))
-}
-
-fn report(file: &Path) -> Result<()> {
-    let megabytes = file.metadata()?.len() as f64 / 1e6;
-    announce(&format!("Built {} ({megabytes:.1} MB)", file.display()));
     Ok(())
+}
+
+fn write_checksums(dir: &Path) -> Result<()> {
+    let paths = fs::read_dir(dir)?.map(|entry| Ok(entry?.path()));
+    let mut files: Vec<_> = paths.collect::<Result<_>>()?;
+    files.sort();
+    let mut checksums = String::new();
+    for file in files {
+        let name = file.strip_prefix(dir)?.display();
+        checksums += &format!("{}  {name}\n", sha256_of_file(&file)?);
+        let kilobytes = file.metadata()?.len().div_ceil(1000);
+        announce(&format!("Built {} ({kilobytes} kB)", file.display()));
+    }
+    Ok(fs::write(dir.join("SHA256SUMS"), checksums)?)
 }

@@ -87,12 +87,6 @@ fn planned_package(line: &str) -> Option<String> {
     Some(format!("{name}={version}"))
 }
 
-pub fn names_starting_with(prefix: &str) -> Result<Vec<String>> {
-    refresh();
-    let names = capture(Command::new("apt-cache").args(["pkgnames", prefix]))?;
-    Ok(names.lines().map(str::to_owned).collect())
-}
-
 /// Updates the package lists, once in a run.
 fn refresh() {
     static DONE: Mutex<bool> = Mutex::new(false);

@@ -1,6 +1,7 @@
 //! Other people's programs that the tests run, and where missing ones come from.
 
 pub mod apt;
+pub mod catalog;
 mod download;
 mod https;
 mod release;
@@ -62,7 +63,11 @@ pub const DEPLOY: &[Tool] = &[
 ];
 
 /// What prepares a guest's kernel.
-pub const GUEST: &[Tool] = &[debian("depmod", "kmod")];
+pub const GUEST: &[Tool] = &[
+    debian("cpio", "cpio"),
+    debian("depmod", "kmod"),
+    debian("unxz", "xz-utils"),
+];
 
 /// What the tests that run only in a guest need besides.
 pub const IN_GUEST: &[Tool] = &[debian("wg", "wireguard-tools")];

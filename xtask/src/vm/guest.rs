@@ -1,10 +1,10 @@
 //! One boot: this machine's files under another kernel.
 
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
 use std::fs;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{PermissionsExt, symlink};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
@@ -14,12 +14,17 @@ use toolchain::process::capture;
 use super::kernel::{Kernel, Series};
 use super::options::Options;
 use super::qemu::Qemu;
+use super::userland;
+use crate::arch::Arch;
 use crate::progress::announce;
+use crate::tools;
 use crate::totals::Totals;
 
 const INIT: &str = include_str!("init.sh");
 /// The exit status of `timeout` when time ran out.
 const TIMED_OUT: i32 = 124;
+/// For the kernel's messages, the job's output and its exit status, as init.sh expects.
+const SERIAL_PORTS: [&str; 3] = ["file,path=console", "stdio", "file,path=status"];
 
 /// Commands for a guest, as a shell script. All of them run, even if one fails.
 #[derive(Default)]
@@ -59,7 +64,12 @@ impl Job {
 pub struct Guest {
     qemu: Qemu,
     kernel: Kernel,
+    /// Programs to run in place of this machine's.
+    userland: Option<PathBuf>,
+    /// Where this machine has the programs that pack an initramfs.
+    path: OsString,
     series: Series,
+    arch: Arch,
     accelerator: String,
     timeout: Duration,
     tap: Option<String>,
@@ -67,14 +77,17 @@ pub struct Guest {
 
 impl Guest {
     pub fn prepare(options: &Options) -> Result<Self> {
-        ensure!(
-            cfg!(target_arch = "x86_64"),
-            "a guest runs this machine's programs on an x86_64 kernel, so it needs an x86_64 host"
-        );
+        ensure!(cfg!(target_arch = "x86_64"), "guests need an x86_64 host");
+        let arch = options.arch;
         Ok(Self {
-            kernel: Kernel::fetch(options.series)?,
-            qemu: Qemu::fetch()?,
+            kernel: Kernel::fetch(options.series, arch)?,
+            qemu: Qemu::fetch(arch)?,
+            userland: (!arch.is_native())
+                .then(|| userland::fetch(arch))
+                .transpose()?,
+            path: tools::provide(&[tools::GUEST])?,
             series: options.series,
+            arch,
             accelerator: options.accelerator.clone(),
             timeout: options.timeout,
             tap: options.tap.clone(),
@@ -87,7 +100,7 @@ impl Guest {
         let scratch = scratch.path();
         self.write_initramfs(scratch, job)?;
 
-        announce(&format!("Booting Linux {}", self.series));
+        announce(&format!("Booting Linux {} on {}", self.series, self.arch));
         let network = match &self.tap {
             None => vec!["-nic".to_owned(), "none".to_owned()],
             Some(tap) => vec![
@@ -103,23 +116,18 @@ impl Guest {
         let seconds = self.timeout.as_secs();
         let status = totals.watch(
             self.qemu
-                .command(seconds)?
+                .command(seconds, &SERIAL_PORTS)?
                 .current_dir(scratch)
                 .stdin(Stdio::null())
                 .args(["-nodefaults", "-no-reboot", "-display", "none"])
                 .args(&network)
                 .args(["-accel", &self.accelerator, "-smp", processors, "-m", "3G"])
-                // Programs may use any x86-64-v2 instruction. AVX is slow to emulate.
-                .args(["-cpu", "Nehalem,+rdrand"])
                 .arg("-kernel")
                 .arg(self.kernel.image())
                 .args(["-initrd", "initramfs"])
                 .args(["-append", "console=ttyS0 quiet panic=-1 mitigations=off"])
                 .arg("-virtfs")
-                .arg("local,path=/,mount_tag=host,readonly=on,security_model=none,multidevs=remap")
-                // init.sh knows these as ttyS0, ttyS1 and ttyS2.
-                .args(["-serial", "file:console", "-serial", "stdio"])
-                .args(["-serial", "file:status"]),
+                .arg("local,path=/,mount_tag=host,readonly=on,security_model=none,multidevs=remap"),
         )?;
 
         let read = |name| {
@@ -150,14 +158,18 @@ impl Guest {
         }
         fs::copy(self.kernel.busybox(), tree.join("busybox"))?;
         symlink(self.kernel.modules(), tree.join("modules"))?;
+        if let Some(userland) = &self.userland {
+            symlink(userland, tree.join("userland"))?;
+        }
         fs::write(tree.join("job"), job.text())?;
         fs::write(tree.join("init"), INIT)?;
         fs::set_permissions(tree.join("init"), fs::Permissions::from_mode(0o755))?;
 
-        let pack = "./busybox find . | ./busybox cpio -o -H newc >../initramfs";
+        let pack = "find . | cpio --create --format=newc >../initramfs";
         capture(
-            Command::new(self.kernel.busybox())
-                .args(["sh", "-c", pack])
+            Command::new("sh")
+                .args(["-c", pack])
+                .env("PATH", &self.path)
                 .current_dir(tree),
         )
         .map(drop)

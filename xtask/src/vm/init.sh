@@ -30,6 +30,13 @@ ln -s /proc/self/fd/0 /new/dev/stdin
 ln -s /proc/self/fd/1 /new/dev/stdout
 ln -s /proc/self/fd/2 /new/dev/stderr
 
+# A guest of another architecture has programs and libraries of its own.
+if [ -L /userland ]; then
+    for dir in bin sbin lib; do
+        mount --bind "/host$(readlink /userland)/$dir" "/new/usr/$dir"
+    done
+fi
+
 mkdir -p /new/lib/modules /new/run/guest
 mount --bind "/host$(readlink /modules)" /new/lib/modules
 cp /busybox /job /new/run/guest/

@@ -1,5 +1,6 @@
 //! Debian's kernels, unpacked, each with what it needs to mount its root.
 
+use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::str::FromStr;
@@ -9,8 +10,10 @@ use anyhow::{Context, Result, bail};
 use toolchain::cache;
 use toolchain::process::capture;
 
+use crate::arch::Arch;
 use crate::progress::announce;
-use crate::tools::{self, apt};
+use crate::tools;
+use crate::tools::catalog::Catalog;
 
 /// What the guest must load before it can see this machine's files.
 const BOOT_MODULES: [&str; 4] = ["virtio_pci", "9pnet_virtio", "9p", "overlay"];
@@ -48,20 +51,19 @@ pub struct Kernel {
 }
 
 impl Kernel {
-    pub fn fetch(series: Series) -> Result<Self> {
-        let dir = cache::ensure(&format!("linux-{series}"), |dir| {
-            let release = newest_release(series)?;
+    pub fn fetch(series: Series, arch: Arch) -> Result<Self> {
+        let entry = match arch {
+            Arch::Amd64 => format!("linux-{series}"),
+            Arch::Arm64 => format!("linux-{series}-{arch}"),
+        };
+        let dir = cache::ensure(&entry, |dir| {
+            let catalog = Catalog::fetch(arch)?;
+            let release = newest_release(&catalog, series, arch)?;
             announce(&format!("Unpacking Debian's kernel {release}"));
-            apt::unpack(
-                dir,
-                &[
-                    format!("linux-image-{release}"),
-                    "busybox-static".to_owned(),
-                ],
-            )?;
+            catalog.unpack(dir, &[&format!("linux-image-{release}"), "busybox-static"])?;
             Self { dir: dir.into() }.arrange(&release)
         })
-        .with_context(|| format!("cannot fetch Linux {series}"))?;
+        .with_context(|| format!("cannot fetch Linux {series} for {arch}"))?;
         Ok(Self { dir })
     }
 
@@ -117,44 +119,45 @@ impl Kernel {
         let mut seen = Vec::new();
         for module in plan.lines().filter_map(|line| line.strip_prefix("insmod ")) {
             if !seen.contains(&module) {
-                self.add_boot_module(seen.len(), Path::new(module.trim_end()))?;
+                self.add_boot_module(seen.len(), Path::new(module.trim_end()), &path)?;
                 seen.push(module);
             }
         }
         Ok(())
     }
 
-    fn add_boot_module(&self, position: usize, module: &Path) -> Result<()> {
+    fn add_boot_module(&self, position: usize, module: &Path, path: &OsStr) -> Result<()> {
         let name = module.file_name().context("a module has no name")?;
         let copy = self
             .boot_modules()
             .join(format!("{position:02}-{}", name.display()));
         fs::copy(module, &copy)?;
         if copy.extension().is_some_and(|extension| extension == "xz") {
-            capture(Command::new(self.busybox()).arg("unxz").arg(copy))?;
+            capture(Command::new("unxz").env("PATH", path).arg(copy))?;
         }
         Ok(())
     }
 }
 
-fn newest_release(series: Series) -> Result<String> {
-    let packages = if apt::is_available() {
-        apt::names_starting_with(&format!("linux-image-{series}."))?
-    } else {
-        Vec::new()
+fn newest_release(catalog: &Catalog, series: Series, arch: Arch) -> Result<String> {
+    let flavour = match (series, arch) {
+        // Pages of 16 KiB show what counts on their usual size.
+        (Series::NEWEST, Arch::Arm64) => format!("-{arch}-16k"),
+        _ => format!("-{arch}"),
     };
-    newest_generic(&packages)
+    let packages = catalog.names_starting_with(&format!("linux-image-{series}."))?;
+    newest(&packages, &flavour)
         .map(str::to_owned)
         .with_context(|| format!("apt offers no Linux {series} here, as it does on Debian 12"))
 }
 
 /// The cloud kernels lack 9p, and the real-time ones are not what nodes run.
-fn newest_generic(packages: &[String]) -> Option<&str> {
+fn newest<'a>(packages: &'a [String], flavour: &str) -> Option<&'a str> {
     packages
         .iter()
         .filter_map(|package| package.strip_prefix("linux-image-"))
         .filter(|release| {
-            let version = release.strip_suffix("-amd64");
+            let version = release.strip_suffix(flavour);
             version.is_some_and(|version| version.ends_with(|c: char| c.is_ascii_digit()))
         })
         .max_by_key(|release| {
@@ -177,6 +180,6 @@ mod tests {
             "linux-image-6.1.0-50-amd64-dbg",
         ];
         let packages = packages.map(str::to_owned);
-        assert_eq!(newest_generic(&packages), Some("6.1.0-47-amd64"));
+        assert_eq!(newest(&packages, "-amd64"), Some("6.1.0-47-amd64"));
     }
 }

@@ -27,7 +27,10 @@ pub fn run(workspace: &Workspace, options: &Options) -> Result<Totals> {
             tools::DEPLOY,
         ])?;
         Guest::prepare(options)?;
-        write_busybox_image(&Kernel::fetch(options.series)?, &busybox_image)?;
+        write_busybox_image(
+            &Kernel::fetch(options.series, options.arch)?,
+            &busybox_image,
+        )?;
         Ok((path, container_runtime()?))
     };
     let ((path, runtime), agent_image) = tools::overlap(fetch, || dist::build(workspace))?;

@@ -5,9 +5,10 @@ mod kernel;
 mod kubelet;
 mod options;
 mod qemu;
+mod userland;
 
 use std::env;
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
 use std::path::Path;
 use std::time::Duration;
 
@@ -16,7 +17,8 @@ use anyhow::{Context, Result, ensure};
 use self::guest::{Guest, Job};
 use self::kernel::Series;
 use self::options::Options;
-use crate::tools;
+use crate::arch::Arch;
+use crate::tools::{self, Tool};
 use crate::totals::Totals;
 use crate::workspace::{TestBinary, Workspace};
 
@@ -42,18 +44,19 @@ pub fn run(workspace: &Workspace, args: &[String]) -> Result<()> {
         return kubelet::run(workspace, &options)?.finish();
     }
     let guest = Guest::prepare(&options)?;
+    let workspace = &workspace.for_arch(options.arch);
     let mut totals = Totals::default();
 
     if options.test.is_none() && !options.command.is_empty() {
-        let path = tools::provide(&[tools::NETWORK, tools::CLUSTER, tools::GUEST])?;
-        let mut job = job(workspace, &path);
+        let needs = [tools::NETWORK, tools::CLUSTER, tools::GUEST];
+        let mut job = job(workspace, &path_in_guest(options.arch, &needs)?);
         job.add(&env::current_dir()?, &options.command);
         let succeeded = guest.run(&job, &mut totals)?;
         ensure!(succeeded, "the command failed in the guest");
         return Ok(());
     }
 
-    let mut job = job_for_tests(workspace)?;
+    let mut job = job_for_tests(workspace, options.arch)?;
     if let Some(name) = &options.test {
         let binaries = workspace.build_test(name)?;
         add_test(&mut job, find(&binaries, name)?, &options.command);
@@ -84,7 +87,7 @@ pub fn run_slow_tests(workspace: &Workspace, binaries: &[TestBinary]) -> Totals 
     };
     let boot = |series, selection: &[&str]| {
         let guest = Guest::prepare(&options(series))?;
-        let mut job = job_for_tests(workspace)?;
+        let mut job = job_for_tests(workspace, Arch::Amd64)?;
         add_test(&mut job, find(binaries, MODULE_TESTS)?, selection);
         add_test(&mut job, find(binaries, GUEST_TESTS)?, selection);
         let mut totals = Totals::default();
@@ -148,17 +151,28 @@ fn add_test(job: &mut Job, binary: &TestBinary, selection: &[impl AsRef<OsStr>])
 }
 
 /// A job with all that any test needs in a guest.
-fn job_for_tests(workspace: &Workspace) -> Result<Job> {
+fn job_for_tests(workspace: &Workspace, arch: Arch) -> Result<Job> {
     let needs = [
         tools::NETWORK,
         tools::CLUSTER,
         tools::GUEST,
         tools::IN_GUEST,
     ];
-    let mut job = job(workspace, &tools::provide(&needs)?);
-    let plugins = kubelet::container_runtime()?.join("usr/lib/cni");
-    job.export("CNI_PATH", plugins.as_os_str());
+    let mut job = job(workspace, &path_in_guest(arch, &needs)?);
+    if arch.is_native() {
+        let plugins = kubelet::container_runtime()?.join("usr/lib/cni");
+        job.export("CNI_PATH", plugins.as_os_str());
+    }
     Ok(job)
+}
+
+/// A guest of another architecture has only Debian's programs, and none of Kubernetes'.
+fn path_in_guest(arch: Arch, needs: &[&[Tool]]) -> Result<OsString> {
+    if arch.is_native() {
+        tools::provide(needs)
+    } else {
+        Ok(userland::PATH.into())
+    }
 }
 
 fn job(workspace: &Workspace, path: &OsStr) -> Job {

@@ -5,10 +5,12 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 
 use super::kernel::Series;
+use crate::arch::Arch;
 
 #[derive(Debug, PartialEq)]
 pub struct Options {
     pub series: Series,
+    pub arch: Arch,
     pub accelerator: String,
     pub timeout: Duration,
     /// A tap device in this network namespace, for the guest's `eth0`.
@@ -23,6 +25,7 @@ impl Default for Options {
     fn default() -> Self {
         Self {
             series: Series::OLDEST,
+            arch: Arch::Amd64,
             // Emulation works everywhere. Within another guest, KVM often does not.
             accelerator: "tcg".to_owned(),
             timeout: Duration::from_secs(1800),
@@ -42,6 +45,7 @@ impl Options {
             let mut value = || args.next().with_context(|| format!("{flag} needs a value"));
             match flag.as_str() {
                 "--kernel" => options.series = value()?.parse()?,
+                "--arch" => options.arch = value()?.parse()?,
                 "--accel" => options.accelerator.clone_from(value()?),
                 "--tap" => options.tap = Some(value()?.clone()),
                 "--test" => options.test = Some(value()?.clone()),
@@ -57,6 +61,10 @@ impl Options {
         ensure!(
             !options.kubelet || options.command.is_empty() && options.test.is_none(),
             "--kubelet runs its own test, and takes no command"
+        );
+        ensure!(
+            !options.kubelet || options.arch == Arch::Amd64,
+            "--kubelet needs an amd64 guest"
         );
         Ok(options)
     }
@@ -82,6 +90,8 @@ mod tests {
         for (line, cause) in [
             ("--kernel 5.4", "6.1 or 6.12"),
             ("--kernel", "needs a value"),
+            ("--arch riscv64", "amd64 or arm64"),
+            ("--arch arm64 --kubelet", "needs an amd64 guest"),
             ("--timeout soon", "takes seconds"),
             ("--kubelet -- ls", "takes no command"),
             ("--kubelet --test guests", "runs its own test"),

@@ -11,8 +11,8 @@ mod programs;
 mod rust_src;
 mod rustc;
 
-pub use programs::{KernelPrograms, SOURCES};
-pub use rustc::host_triple;
+pub use programs::{KernelPrograms, PACKAGE as BPF_PACKAGE, SOURCES, TARGET as BPF_TARGET};
+pub use rustc::rust_version;
 
 /// Tells the person waiting that something slow or lasting is about to happen.
 pub type Announce = fn(&str);

@@ -14,9 +14,9 @@ use crate::{Announce, cache, linker};
 /// What the object is made from, relative to the workspace.
 pub const SOURCES: [&str; 4] = ["proxy-ebpf", "proxy-common", "Cargo.toml", "Cargo.lock"];
 
-const PACKAGE: &str = "proxy-ebpf";
+pub const PACKAGE: &str = "proxy-ebpf";
 const PROFILE: &str = "bpf";
-const TARGET: &str = "bpfel-unknown-none";
+pub const TARGET: &str = "bpfel-unknown-none";
 
 /// The `proxy-ebpf` crate with everything that compiling it takes.
 pub struct KernelPrograms {

@@ -42,9 +42,9 @@ impl Rustc {
     }
 }
 
-/// The target that this machine's own programs are built for.
-pub fn host_triple() -> Result<String> {
-    Ok(Rustc::detect()?.host)
+/// The version of the compiler, and so of its standard library.
+pub fn rust_version() -> Result<String> {
+    Ok(Rustc::detect()?.release)
 }
 
 /// The shared LLVM library that `program` loads, if it loads one.
