@@ -8,16 +8,15 @@ use std::{env, fs};
 use anyhow::{Context, Result, ensure};
 use nix::mount::{MsFlags, mount};
 use nix::sched::{CloneFlags, unshare};
+use nix::sys::prctl;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::{SigSet, Signal};
-use nix::sys::{prctl, utsname};
 use nix::unistd::geteuid;
 
 use crate::cgroup;
 
 /// Tells the sealed copy of the program where its cgroup is.
 const CGROUP_VARIABLE: &str = "EBPF_PROXY_LAB_CGROUP";
-const OLDEST_KERNEL: (u32, u32) = (6, 1);
 
 /// Call this first in `main`, before any thread starts.
 ///
@@ -44,12 +43,6 @@ pub fn preflight() -> Result<()> {
     ensure!(
         geteuid().is_root(),
         "The lab needs root to make network namespaces and load BPF programs: run it with sudo."
-    );
-    let system = utsname::uname()?;
-    let release = system.release().to_string_lossy();
-    ensure!(
-        kernel_version(&release).is_some_and(|version| version >= OLDEST_KERNEL),
-        "The lab needs Linux 6.1 or later, and this is {release}."
     );
     ensure!(
         cgroup::own().is_some(),
@@ -124,9 +117,9 @@ mod tests {
 
     #[test]
     fn kernel_releases_compare_as_numbers() {
-        assert_eq!(kernel_version("6.1.0-40-amd64"), Some(OLDEST_KERNEL));
+        assert_eq!(kernel_version("6.1.0-40-amd64"), Some((6, 1)));
         assert!(kernel_version("6.12-rc1") > Some((6, 2)));
-        assert!(kernel_version("5.15.0-generic") < Some(OLDEST_KERNEL));
+        assert!(kernel_version("5.15.0-generic") < Some((6, 1)));
         assert_eq!(kernel_version("custom"), None);
     }
 }

@@ -6,7 +6,6 @@ use anyhow::{Context, Result, ensure};
 
 use crate::arch::Arch;
 
-const OLDEST_KERNEL: (u32, u32) = (6, 1);
 const CAP_NET_ADMIN: u64 = 1 << 12;
 const CAP_SYS_ADMIN: u64 = 1 << 21;
 
@@ -15,10 +14,7 @@ pub fn require_fit(task: &str) -> Result<()> {
     let read = |path| {
         fs::read_to_string(path).with_context(|| format!("`cargo xtask {task}` needs Linux"))
     };
-    check_kernel(
-        read("/proc/sys/kernel/osrelease")?.trim(),
-        &read("/proc/filesystems")?,
-    )?;
+    check_kernel(&read("/proc/filesystems")?)?;
     check_privilege(task, &read("/proc/self/status")?)
 }
 
@@ -27,16 +23,8 @@ pub fn go_architecture() -> Result<&'static str> {
     Arch::native().map(Arch::name)
 }
 
-fn check_kernel(release: &str, filesystems: &str) -> Result<()> {
-    let mut numbers = release
-        .split(|c: char| !c.is_ascii_digit())
-        .map(|number| number.parse().unwrap_or(0));
-    let version = (numbers.next().unwrap_or(0), numbers.next().unwrap_or(0));
-    let (major, minor) = OLDEST_KERNEL;
-    ensure!(
-        version >= OLDEST_KERNEL,
-        "ebpf-proxy needs Linux {major}.{minor} or later, and this is {release}."
-    );
+/// The agent names any BPF feature that the kernel lacks.
+fn check_kernel(filesystems: &str) -> Result<()> {
     for needed in ["bpf", "cgroup2"] {
         ensure!(
             filesystems.split_whitespace().any(|name| name == needed),
@@ -68,22 +56,10 @@ fn check_privilege(task: &str, status: &str) -> Result<()> {
 mod tests {
     use super::*;
 
-    const FILESYSTEMS: &str = "nodev\tcgroup2\nnodev\tbpf\n\text4\n";
-
-    #[test]
-    fn kernel_versions_compare_as_numbers() {
-        for release in ["6.1.0-59-amd64", "6.12.122+deb12-amd64", "10.0-rc1"] {
-            assert!(check_kernel(release, FILESYSTEMS).is_ok(), "{release}");
-        }
-        for release in ["5.15.0-91-generic", "6.0.19", "unknown"] {
-            let error = check_kernel(release, FILESYSTEMS).unwrap_err().to_string();
-            assert!(error.contains("6.1 or later") && error.contains(release));
-        }
-    }
-
     #[test]
     fn a_missing_file_system_is_named() {
-        let error = check_kernel("6.1.0", "nodev\tcgroup\nnodev\tbpf\n").unwrap_err();
+        assert!(check_kernel("nodev\tcgroup2\nnodev\tbpf\n\text4\n").is_ok());
+        let error = check_kernel("nodev\tcgroup\nnodev\tbpf\n").unwrap_err();
         assert!(error.to_string().contains("the cgroup2 file system"));
     }
 

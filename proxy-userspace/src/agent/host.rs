@@ -23,11 +23,6 @@ pub fn check_fitness() -> Result<()> {
         nix::unistd::geteuid().is_root(),
         "ebpf-proxy needs root, to load and attach BPF programs"
     );
-    let (major, minor) = datapath::version();
-    ensure!(
-        (major, minor) >= (6, 1),
-        "ebpf-proxy needs Linux 6.1 or later, and this is {major}.{minor}"
-    );
     Ok(())
 }
 
@@ -65,7 +60,9 @@ pub fn settings(
     Ok(Settings {
         pods_v4,
         pods_v6,
-        host_netns_cookie: sys::netns_cookie().context("can't identify the network namespace")?,
+        host_netns_cookie: sys::netns_cookie()
+            .context("can't identify the network namespace")
+            .map_err(datapath::features::explain)?,
         mesh_ports,
         timeouts: timeouts(&config.conntrack),
         // The programs of layout 1 read this until they are replaced.
@@ -77,7 +74,7 @@ pub fn settings(
         .into(),
         masquerade_all: config.masquerade_all.into(),
         socket_host_only: (config.socket_lb == SocketLb::Host).into(),
-        socket_spares_mounts: (datapath::version() < (6, 6)).into(),
+        socket_spares_mounts: (!datapath::mounts_keep_their_address()).into(),
         node_ports_everywhere: config.node_port_addresses.serves_everywhere().into(),
         tc_off: (!config.tc_lb).into(),
         _pad: [0; 6],

@@ -16,13 +16,12 @@ use proxy_common::node::{Settings, Signal};
 
 use super::capacity::{self, Limits, Table};
 use super::conntrack::Markers;
+use super::features::{self, OBJECT};
 use super::maps::{self, Maps};
 use super::migrate::{self, Layout1};
 use super::pins::PinDir;
 use super::sys::{Access, RawMap};
 use super::{FlowTable, Programs, btf, handover};
-
-static OBJECT: &[u8] = aya::include_bytes_aligned!(env!("PROXY_EBPF_OBJECT"));
 
 static OFFSETS: LazyLock<Offsets> = LazyLock::new(|| {
     btf::kernel_offsets().unwrap_or_else(|error| {
@@ -178,8 +177,9 @@ impl Datapath {
         }
         let mut object = loader
             .load(OBJECT)
-            .context("can't create the BPF maps; the agent needs root, and Linux 6.1 or later")?;
-        let programs = Programs::load(&mut object)?;
+            .context("can't create the BPF maps")
+            .map_err(features::explain)?;
+        let programs = Programs::load(&mut object).map_err(features::explain)?;
         let maps = Maps::collect(|name| take_map(&mut object, name))?;
         let log = log
             .then(|| aya_log::EbpfLogger::init(&mut object))

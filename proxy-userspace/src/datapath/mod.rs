@@ -5,6 +5,7 @@ mod btf;
 mod capacity;
 pub(crate) mod cgroup;
 pub mod conntrack;
+pub(crate) mod features;
 mod flows;
 pub(crate) mod handover;
 pub(crate) mod iptables;
@@ -41,7 +42,14 @@ pub fn now() -> Moment {
     Moment::from_nanos(std::time::Duration::from(time).as_nanos() as u64)
 }
 
-/// The running kernel's major and minor version.
+/// Whether the kernel's NFS and SMB clients keep their server's address when a socket hook changes
+/// it. That fix shows in no type, and only a mount could try it. So tcx stands in for it: Linux 6.6
+/// brought both, and only the fix went to the stable kernels as well.
+pub fn mounts_keep_their_address() -> bool {
+    sys::has_tcx()
+}
+
+/// The running kernel's major and minor version. It is for people, since vendors backport features.
 pub fn version() -> (u32, u32) {
     let name = nix::sys::utsname::uname().expect("uname has no way to fail");
     let release = name.release().to_string_lossy();

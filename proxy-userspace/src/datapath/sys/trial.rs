@@ -1,11 +1,67 @@
-//! Running a tc program on a frame that comes from no device.
+//! Trials that change nothing: of the kernel's features, and of a tc program on a frame that comes
+//! from no device.
 
 use std::io;
-use std::os::fd::BorrowedFd;
+use std::os::fd::{BorrowedFd, FromRawFd, OwnedFd};
 
-use aya_obj::generated::bpf_cmd;
+use aya_obj::generated::{bpf_cmd, bpf_func_id, bpf_prog_type};
 
+use super::link::{AttachType, Target, attached_programs};
 use super::{address, address_mut, bpf, number};
+
+/// `struct bpf_insn`, on a little-endian machine.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Instruction {
+    code: u8,
+    registers: u8,
+    offset: i16,
+    immediate: i32,
+}
+
+impl Instruction {
+    pub const fn new(code: u8, destination: u8, source: u8, offset: i16, immediate: i32) -> Self {
+        Self {
+            code,
+            registers: source << 4 | destination,
+            offset,
+            immediate,
+        }
+    }
+}
+
+/// Loads a program, and unloads it.
+pub fn try_program(
+    kind: bpf_prog_type,
+    hook: Option<AttachType>,
+    code: &[Instruction],
+) -> io::Result<()> {
+    // SAFETY: the code has the length given, and the call returns a new descriptor.
+    unsafe {
+        let (result, _) = bpf(bpf_cmd::BPF_PROG_LOAD, |attr| {
+            attr.__bindgen_anon_3.prog_type = kind as u32;
+            attr.__bindgen_anon_3.expected_attach_type = hook.map_or(0, |hook| hook as u32);
+            attr.__bindgen_anon_3.insns = address(code);
+            attr.__bindgen_anon_3.insn_cnt = code.len() as u32;
+            attr.__bindgen_anon_3.license = address(c"Dual MIT/GPL");
+        });
+        drop(OwnedFd::from_raw_fd(result?));
+    }
+    Ok(())
+}
+
+/// The helper that a call instruction names by this number.
+pub fn helper(id: i32) -> Option<bpf_func_id> {
+    let is_known = (0..bpf_func_id::__BPF_FUNC_MAX_ID as i32).contains(&id);
+    // SAFETY: the enum has 32 bits, and the kernel numbers its helpers without gaps.
+    is_known.then(|| unsafe { std::mem::transmute::<i32, bpf_func_id>(id) })
+}
+
+/// Whether programs can be linked to a device with tcx.
+pub fn has_tcx() -> bool {
+    const LOOPBACK: u32 = 1;
+    attached_programs(Target::Device(LOOPBACK), AttachType::BPF_TCX_INGRESS).is_ok()
+}
 
 /// Where a trial run takes place.
 #[derive(Clone, Copy, Debug, Default)]
