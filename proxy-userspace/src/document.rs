@@ -7,7 +7,7 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 use crate::model::Printable;
 
@@ -114,6 +114,20 @@ pub fn for_each(text: &str, mut each: impl FnMut(Value) -> Result<()>) -> Result
         }
     }
     Ok(())
+}
+
+/// The one of `known` that differs from `key` only in letter case, hyphens or underscores.
+pub fn respelling<'a>(key: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
+    let plain = |key: &str| key.replace(['-', '_'], "").to_lowercase();
+    let wanted = plain(key);
+    (known.into_iter()).find(|field| *field != key && plain(field) == wanted)
+}
+
+/// What to add to the error about a missing `field`, if `document` has it in another spelling.
+pub fn misspelling_of(field: &str, document: &Value) -> String {
+    let mut keys = document.as_object().into_iter().flat_map(Map::keys);
+    let found = keys.find(|key| respelling(key, [field]).is_some());
+    found.map_or_else(String::new, |key| format!(": write {key:?} as {field:?}"))
 }
 
 fn is_at_comment(text: &str, error: &serde_json::Error) -> bool {

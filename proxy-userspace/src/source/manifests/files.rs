@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
-use std::{fs, io};
+use std::{fmt, fs, io};
 
-use super::parse::parse;
+use super::parse::{Parsed, parse};
 use super::watch::Watch;
 use crate::model::{Name, Object, Printable};
 
@@ -53,6 +53,7 @@ pub struct Refresh {
     pub changed: bool,
     /// Each is reported once, until its file changes again.
     pub errors: Vec<String>,
+    pub warnings: Vec<String>,
 }
 
 impl Files {
@@ -86,7 +87,7 @@ impl Files {
             Err(error) => {
                 refresh
                     .errors
-                    .extend((!was_unreadable).then(|| describe(&self.root, error.into())));
+                    .extend((!was_unreadable).then(|| describe(&self.root, error)));
                 return refresh;
             }
         };
@@ -118,7 +119,9 @@ impl Files {
             }
             file.stamp = Some(stamp);
             match parsed {
-                Ok(objects) => {
+                Ok(Parsed { objects, warnings }) => {
+                    let described = warnings.iter().map(|warning| describe(&path, warning));
+                    refresh.warnings.extend(described);
                     refresh.changed |= file.objects != objects;
                     file.objects = objects;
                 }
@@ -155,6 +158,6 @@ fn is_manifest(path: &Path) -> bool {
             .any(|extension| name.ends_with(extension))
 }
 
-fn describe(path: &Path, error: anyhow::Error) -> String {
-    format!("{}: {error:#}", Printable(&path.to_string_lossy()))
+fn describe(path: &Path, problem: impl fmt::Display) -> String {
+    format!("{}: {problem:#}", Printable(&path.to_string_lossy()))
 }

@@ -1,5 +1,6 @@
 //! Services, slices and Nodes from a file or a folder, followed as they change.
 
+mod fields;
 mod files;
 mod parse;
 #[cfg(test)]
@@ -15,8 +16,11 @@ use tokio::sync::mpsc::Sender;
 use tracing::{error, info, warn};
 
 use crate::model::{Event, Name, NodeName, Object, ObjectId, Resource};
-use files::Files;
+use files::{Files, Refresh};
 use watch::Watch;
+
+/// The most that one reading logs.
+const MOST_WARNINGS: usize = 100;
 
 /// The addresses of every Node in the manifests.
 pub type Nodes = tokio::sync::watch::Receiver<HashMap<NodeName, Vec<IpAddr>>>;
@@ -26,7 +30,10 @@ pub fn follow(path: &Path, node_name: &str, events: Sender<Event>) -> Result<Nod
     let mut files = Files::new(path);
     // There is no last good state yet, and going on without a file would take its Services out of
     // the kernel, where an earlier run may have left them serving.
-    let errors = files.refresh(&mut watch).errors;
+    let Refresh {
+        errors, warnings, ..
+    } = files.refresh(&mut watch);
+    log(&warnings);
     if !errors.is_empty() {
         bail!("can't use --manifests: {}", errors.join("; "));
     }
@@ -45,6 +52,7 @@ pub fn follow(path: &Path, node_name: &str, events: Sender<Event>) -> Result<Nod
             watch.wait();
             let refresh = files.refresh(&mut watch);
             unpublished |= refresh.changed;
+            log(&refresh.warnings);
             for error in refresh.errors {
                 error!("{error}; its last good content keeps serving");
             }
@@ -55,6 +63,21 @@ pub fn follow(path: &Path, node_name: &str, events: Sender<Event>) -> Result<Nod
         .spawn(follow)
         .context("can't start a thread")?;
     Ok(nodes)
+}
+
+/// What the files say to no effect: unknown fields, and objects that are skipped.
+pub fn manifest_warnings(path: &Path) -> Vec<String> {
+    Files::new(path).refresh(&mut Watch::new(path)).warnings
+}
+
+fn log(warnings: &[String]) {
+    for warning in warnings.iter().take(MOST_WARNINGS) {
+        warn!("{warning}");
+    }
+    if warnings.len() > MOST_WARNINGS {
+        let count = warnings.len();
+        warn!("the manifests have {count} warnings in all, which `ebpf-proxy check` lists");
+    }
 }
 
 fn node_addresses(files: &Files) -> HashMap<NodeName, Vec<IpAddr>> {

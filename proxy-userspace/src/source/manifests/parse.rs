@@ -1,21 +1,25 @@
 //! The objects in one manifest file.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde_json::Value;
-use tracing::warn;
 
+use super::fields::{self, UnknownField};
 use crate::document;
 use crate::model::{Event, Name, Object, Printable, Resource};
 use crate::source::decode::decode;
 
+pub struct Parsed {
+    pub objects: Vec<(Name, Object)>,
+    /// What the file says to no effect.
+    pub warnings: Vec<String>,
+}
+
 /// All of the file's objects with their names, or none: a mistake may well be half of an edit.
-pub fn parse(path: &Path) -> Result<Vec<(Name, Object)>> {
-    let mut parser = Parser {
-        path,
-        objects: Vec::new(),
-    };
+pub fn parse(path: &Path) -> Result<Parsed> {
+    let mut parser = Parser::default();
     let mut number = 0;
     document::for_each(&document::read_text(path)?, |document| {
         number += 1;
@@ -23,15 +27,26 @@ pub fn parse(path: &Path) -> Result<Vec<(Name, Object)>> {
             .add(&document, None)
             .with_context(|| format!("document {number}"))
     })?;
-    Ok(parser.objects)
+    let unknown = parser.unknown.into_values();
+    let unknown = unknown.map(|(warning, count)| match count {
+        1 => warning,
+        _ => format!("{warning} ({count} times in this file)"),
+    });
+    Ok(Parsed {
+        objects: parser.objects,
+        warnings: unknown.chain(parser.skipped).collect(),
+    })
 }
 
-struct Parser<'a> {
-    path: &'a Path,
+#[derive(Default)]
+struct Parser {
     objects: Vec<(Name, Object)>,
+    /// By path: the warning about the first of them, and how many there are.
+    unknown: BTreeMap<String, (String, usize)>,
+    skipped: Vec<String>,
 }
 
-impl Parser<'_> {
+impl Parser {
     /// The items of a `ServiceList` and its like have their kind only by implication.
     fn add(&mut self, value: &Value, implied_kind: Option<&str>) -> Result<()> {
         if let Value::Array(items) = value {
@@ -41,7 +56,10 @@ impl Parser<'_> {
             .as_str()
             .or(implied_kind)
             .filter(|kind| !kind.is_empty());
-        let kind = kind.context("it has no kind, so it is not a Kubernetes object")?;
+        let kind = kind.with_context(|| {
+            let hint = document::misspelling_of("kind", value);
+            format!("it has no kind, so it is not a Kubernetes object{hint}")
+        })?;
         ensure!(!is_misspelt(kind), "kind {kind:?} is misspelt");
         let group = value["apiVersion"]
             .as_str()
@@ -53,6 +71,7 @@ impl Parser<'_> {
             ("EndpointSlice", None | Some("" | "discovery.k8s.io")) => Resource::Slices,
             ("ServiceCIDR", None | Some("" | "networking.k8s.io")) => Resource::ServiceCidrs,
             ("List" | "ServiceList" | "EndpointSliceList" | "NodeList" | "ServiceCIDRList", _) => {
+                self.note(fields::of_list(value), || kind.to_owned());
                 return match &value["items"] {
                     Value::Array(items) => self.add_items(items, kind.strip_suffix("List")),
                     Value::Null => Ok(()),
@@ -68,6 +87,7 @@ impl Parser<'_> {
             )
         };
 
+        let unknown = fields::of_object(resource, value);
         let mut track = serde_path_to_error::Track::new();
         let decoded = decode(
             resource,
@@ -78,8 +98,12 @@ impl Parser<'_> {
                 "." => error.to_string(),
                 field => format!("{field}: {error}"),
             };
-            anyhow!("{}: {}", label(), Printable(&in_plain_words(&cause)))
+            // A field may be missing only because it is misspelt.
+            let misspelt = unknown.iter().find(|field| field.meant.is_some());
+            let hint = misspelt.map_or_else(String::new, |field| format!("; {field}"));
+            anyhow!("{}: {}{hint}", label(), Printable(&in_plain_words(&cause)))
         })?;
+        self.note(unknown, label);
         ensure!(
             !decoded.name.as_str().is_empty(),
             "a {kind} has an empty name"
@@ -88,12 +112,23 @@ impl Parser<'_> {
             bail!("{}: {flaw}", label());
         }
         if let Some(hint) = decoded.hint {
-            warn!("{:?}: {} is skipped: {hint}", self.path, label());
+            self.skipped.push(format!("{} is skipped: {hint}", label()));
         }
         if let Event::Put(object) = decoded.event {
             self.objects.push((decoded.name, object));
         }
         Ok(())
+    }
+
+    /// An unknown field refuses nothing, so that a file from a later Kubernetes is still served.
+    fn note(&mut self, unknown: Vec<UnknownField>, label: impl Fn() -> String) {
+        for field in unknown {
+            let first = || (format!("{}: {field}", label()), 0);
+            self.unknown
+                .entry(field.path.clone())
+                .or_insert_with(first)
+                .1 += 1;
+        }
     }
 
     fn add_items(&mut self, items: &[Value], kind: Option<&str>) -> Result<()> {

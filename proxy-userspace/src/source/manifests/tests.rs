@@ -182,6 +182,14 @@ async fn an_error_at_start_gives_the_file_the_place_and_the_cause() {
             "kind: Service.".into(),
             "document 1: kind \"Service.\" is misspelt",
         ),
+        (
+            service("a").replace("kind", "Kind"),
+            "document 1: it has no kind, so it is not a Kubernetes object: write \"Kind\" as \"kind\"",
+        ),
+        (
+            service("a").replace("{port", "{Port"),
+            "document 1: Service a: spec.ports[0]: missing field `port`; unknown field \"spec.ports.Port\" is ignored: did you mean \"port\"?",
+        ),
         (service("''"), "document 1: a Service has an empty name"),
         ("some text".into(), "document 1: it has no kind"),
         ("a: b\n\tc: d".into(), "invalid YAML"),
@@ -192,4 +200,30 @@ async fn an_error_at_start_gives_the_file_the_place_and_the_cause() {
     }
     fs::File::create(&path).unwrap().set_len(1 << 30).unwrap();
     assert!(error().await.contains("larger than the limit of 64 MiB"));
+}
+
+#[tokio::test]
+async fn a_miscased_key_is_named_once_in_yaml_and_json_and_the_rest_is_served() {
+    let dir = tempdir().unwrap();
+    let write = |name: &str, text: &str| fs::write(dir.path().join(name), text).unwrap();
+    let with_node_port = |name| service(name).replace("80}", "80, nodeport: 30080}");
+    write("a.yaml", &(with_node_port("a") + &with_node_port("b")));
+    write(
+        "b.json",
+        r#"{"kind": "List", "Items": []}
+           {"kind": "Service", "metadata": {"name": "c"}, "spec": {"clusterIp": "10.96.0.3"}}"#,
+    );
+    let mut follower = Follower::start(dir.path()).await.unwrap();
+    assert_eq!(follower.next().await, "a b");
+
+    let folder = format!("{}/", dir.path().display());
+    assert_eq!(
+        manifest_warnings(dir.path())
+            .join("\n")
+            .replace(&folder, ""),
+        r#"a.yaml: Service a: unknown field "spec.ports.nodeport" is ignored: did you mean "nodePort"? (2 times in this file)
+b.json: List: unknown field "Items" is ignored: did you mean "items"?
+b.json: Service c: unknown field "spec.clusterIp" is ignored: did you mean "clusterIP"?
+b.json: Service c is skipped: it has no spec.clusterIP"#
+    );
 }
