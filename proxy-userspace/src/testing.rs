@@ -9,6 +9,10 @@ use crate::config::{Config, Flags};
 
 /// The configuration of node `here` with these flags.
 pub fn config(flags: &str) -> anyhow::Result<Config> {
+    Config::resolve(&self::flags(flags)?)
+}
+
+pub fn flags(flags: &str) -> anyhow::Result<Flags> {
     #[derive(Parser)]
     struct Cli {
         #[command(flatten)]
@@ -17,7 +21,7 @@ pub fn config(flags: &str) -> anyhow::Result<Config> {
     let words = ["ebpf-proxy", "--hostname-override=here"]
         .into_iter()
         .chain(flags.split_whitespace());
-    Config::resolve(&Cli::try_parse_from(words)?.flags)
+    Ok(Cli::try_parse_from(words)?.flags)
 }
 
 /// Moves this test's thread into a network namespace with only a loopback device.

@@ -1,7 +1,9 @@
 //! The operator's commands, run on a node as a person would run them.
 
 mod check;
+mod cluster;
 mod explain;
+mod kernels;
 mod lifecycle;
 mod listings;
 mod manual;
@@ -40,6 +42,8 @@ fn main() -> ExitCode {
         paths::scenarios(),
         trace::scenarios(),
         check::scenarios(),
+        cluster::scenarios(),
+        kernels::scenarios(),
         rules::scenarios(),
         release::scenarios(),
         lifecycle::scenarios(),

@@ -83,8 +83,10 @@ pub enum Command {
         #[command(flatten)]
         output: Output,
     },
-    /// Look for what would keep the proxy from serving on this node, and change nothing
+    /// Look for what would fail on this node, or differ from kube-proxy, and change nothing
     Check {
+        #[command(flatten)]
+        later: check::LaterFlags,
         #[command(flatten)]
         output: Output,
     },
@@ -117,9 +119,9 @@ impl Command {
                 options,
                 output,
             } => trace::run(pin_dir, service.as_ref(), &options, output),
-            Self::Check { output } => {
+            Self::Check { later, output } => {
                 require_root()?;
-                let findings = check::run(&Config::resolve_nameless(flags)?);
+                let findings = check::run(&later.over(flags)?)?;
                 output.show(&findings)?;
                 findings.verdict()
             }
@@ -152,6 +154,28 @@ mod tests {
             ..flags
         };
         assert!(Config::resolve(&flags).is_ok());
+    }
+
+    #[test]
+    fn check_takes_the_agents_flags_on_either_side() {
+        let config = |line: &str| {
+            let cli = Cli::parse_from(line.split_whitespace());
+            let Some(Command::Check { later, .. }) = cli.command else {
+                panic!("{line}");
+            };
+            Config::resolve_nameless(&later.over(&cli.flags).unwrap()).unwrap()
+        };
+        let flags = "--pin-dir=/p --socket-lb=host --mesh-ports=1 --node-ejection=false \
+                     --master=a,b --external-ip-allowlist=10.0.0.0/8 --proxy-mode=ipvs";
+        let agent = Cli::parse_from(format!("x {flags}").split_whitespace()).flags;
+        let expected = Config::resolve_nameless(&agent).unwrap();
+        for line in [
+            format!("x {flags} check"),
+            format!("x check {flags} -o json"),
+            format!("x --pin-dir=/q --socket-lb=off --proxy-mode=nftables check {flags}"),
+        ] {
+            assert_eq!(config(&line), expected, "{line}");
+        }
     }
 
     #[test]

@@ -8,6 +8,7 @@ mod settings;
 mod table;
 #[cfg(test)]
 mod tests;
+mod unheeded;
 mod values;
 
 use std::net::{IpAddr, SocketAddr};
@@ -21,6 +22,7 @@ use proxy_common::service::Scheduler;
 
 pub use flags::{Flags, SocketLb, TcLb};
 pub use node_ports::NodePortAddresses;
+pub use unheeded::unheeded;
 
 use crate::document;
 use crate::logging::Logging;

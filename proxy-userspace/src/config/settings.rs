@@ -24,7 +24,11 @@ struct Given {
 #[derive(Default)]
 pub(super) struct Settings {
     given: HashMap<&'static str, Given>,
+    /// Those that are only accepted, by field.
+    pub ignored: HashMap<&'static str, Value>,
     pub notes: Vec<String>,
+    /// The notes that are about fields which don't exist.
+    pub unknown: Vec<String>,
     pub file_text: Option<String>,
 }
 
@@ -43,6 +47,7 @@ impl Settings {
                     .notes
                     .push(format!("{origin} is ignored: --config replaces it"));
             } else if !(text.is_empty() && setting.survives_config_file()) {
+                settings.keep_if_ignored(setting, &text.into());
                 settings.set(setting, text.to_owned(), origin);
             }
         }
@@ -61,6 +66,12 @@ impl Settings {
         parse(text.trim())
             .map(Some)
             .map_err(|expected| anyhow!("{origin} is {text:?}: {expected}"))
+    }
+
+    fn keep_if_ignored(&mut self, setting: &Setting, value: &Value) {
+        if setting.help.is_none() {
+            self.ignored.insert(setting.field, value.clone());
+        }
     }
 
     fn set(&mut self, setting: &Setting, text: String, origin: String) {
@@ -82,7 +93,10 @@ impl Settings {
                 Value::Object(fields) if fields.get("kind") == Some(&KIND.into()) => {
                     ours.push(fields)
                 }
-                other => other_kinds.push(other["kind"].clone()),
+                other => {
+                    let hint = document::misspelling_of("kind", &other);
+                    other_kinds.push(format!("{}{hint}", other["kind"]));
+                }
             }
             Ok(())
         })?;
@@ -97,12 +111,13 @@ impl Settings {
                 .map_or("no document".into(), |kind| format!("kind {kind}"));
             bail!("expected kind {KIND}, found {found}");
         };
+        let hint = document::misspelling_of("apiVersion", &fields.clone().into());
         fields.remove("kind");
         fields.remove("metadata");
         let version = fields.remove("apiVersion").unwrap_or_default();
         ensure!(
             version == API_VERSION,
-            "apiVersion is {version}: expected {API_VERSION}"
+            "apiVersion is {version}: expected {API_VERSION}{hint}"
         );
         self.file_text = Some(text);
         self.read_section("", fields, path)
@@ -119,6 +134,7 @@ impl Settings {
             let origin = format!("{} in {}", Printable(&field), path.display());
             let section = format!("{field}.");
             if let Some(setting) = SETTINGS.iter().find(|setting| setting.field == field) {
+                self.keep_if_ignored(setting, &value);
                 // Go tools write unset fields as zero values, which are not worth a log line.
                 let unset = if setting.help.is_some() {
                     value.is_null() || value == ""
@@ -142,15 +158,22 @@ impl Settings {
                     other => bail!("{field} is {other}: expected a mapping"),
                 }
             } else {
-                self.notes
-                    .push(format!("{origin} is ignored: there is no such field"));
+                let siblings = SETTINGS
+                    .iter()
+                    .filter_map(|setting| setting.field.strip_prefix(prefix)?.split('.').next());
+                let note = match document::respelling(&name, siblings) {
+                    Some(meant) => format!("{origin} is ignored: did you mean {meant}?"),
+                    None => format!("{origin} is ignored: there is no such field"),
+                };
+                self.unknown.push(note.clone());
+                self.notes.push(note);
             }
         }
         Ok(())
     }
 }
 
-fn as_flag_text(value: &Value) -> String {
+pub(super) fn as_flag_text(value: &Value) -> String {
     match value {
         Value::String(text) => text.clone(),
         Value::Array(items) => items.iter().map(as_flag_text).collect::<Vec<_>>().join(","),

@@ -12,6 +12,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use tokio::sync::mpsc;
 
+pub use self::manifests::manifest_warnings;
 use crate::config::{Config, SourceConfig};
 use crate::metrics::Metrics;
 use crate::model::{Event, Model, Name};
@@ -67,6 +68,15 @@ pub async fn start(config: &Config, metrics: Arc<Metrics>) -> Result<Source> {
         events,
         nodes: NodeDirectory(directory),
     })
+}
+
+/// Such as `v1.34.3`. Manifests have none.
+pub async fn server_version(config: &Config) -> Result<Option<String>> {
+    let SourceConfig::Api(api) = &config.source else {
+        return Ok(None);
+    };
+    let cluster = api::Cluster::new(api, Metrics::new()).await?;
+    api::server_version(&cluster).await.map(Some)
 }
 
 /// Reads the source once, and gives up after `patience`.

@@ -10,10 +10,12 @@ use std::path::Path;
 use anyhow::Result;
 use proxy_common::service::FrontendKind;
 
+use super::cluster::Cluster;
 use super::finding::Finding;
 use super::rulesets::{Action, Chain, PREROUTING, Rule};
 use crate::cli::catalog;
 use crate::cli::output::some_of;
+use crate::cli::selector::Label;
 use crate::datapath::Maps;
 
 /// A rule, with its chain and its number there, from 1.
@@ -21,63 +23,88 @@ type Placed<'a> = (&'a Chain, usize, &'a Rule);
 /// A chain's system, table and name.
 type ChainId<'a> = (&'a str, &'a str, &'a str);
 
-pub fn dnat_rules(chains: &[Chain], pin_dir: &Path) -> Result<Finding> {
+/// A port at a ClusterIP, of a Service that isn't annotated.
+pub type Exposed = (Label, SocketAddr);
+
+/// From the cluster if it was read, and else from the maps. `None` if there is neither.
+pub fn exposed(cluster: Option<&Cluster>, pin_dir: &Path) -> Result<Option<Vec<Exposed>>> {
+    let mut exposed = Vec::new();
+    if let Some(cluster) = cluster {
+        for (key, plan) in &cluster.plans {
+            for port in plan.ports.iter().filter(|port| !port.conntrack_only) {
+                let label = Label {
+                    namespace: key.namespace.as_str().into(),
+                    name: key.name.as_str().into(),
+                    port: port.name.as_str().into(),
+                };
+                exposed.push((label, port.frontends[0].address));
+            }
+        }
+    } else if let Ok(maps) = Maps::open(pin_dir) {
+        for port in catalog::ports(&maps, None)? {
+            let (address, frontend) = port.frontends[0];
+            if frontend.kind() == FrontendKind::ClusterIp && frontend.conntrack_only == 0 {
+                exposed.push((port.label, address));
+            }
+        }
+    } else {
+        return Ok(None);
+    }
+    Ok(Some(exposed))
+}
+
+pub fn dnat_rules(chains: &[Chain], exposed: Option<&[Exposed]>) -> Finding {
     let rules = naming_rules(chains, Action::Dnat);
-    report(&rules, pin_dir, "DNAT rule")
+    report(&rules, exposed, "DNAT rule")
 }
 
 /// A rule for a whole range is left out. It is usually meant for traffic from outside, which
 /// does meet it.
-pub fn filters(chains: &[Chain], pin_dir: &Path) -> Result<Finding> {
+pub fn filters(chains: &[Chain], exposed: Option<&[Exposed]>) -> Finding {
     let early = called_before_routing(chains);
     let mut rules = naming_rules(chains, Action::Block);
     rules.retain(|(chain, _, rule)| {
         early.contains(&id(chain))
             && (rule.destinations.iter()).all(|range| range.start() == range.end())
     });
-    report(&rules, pin_dir, "prerouting filter")
+    report(&rules, exposed, "prerouting filter")
 }
 
-fn report(rules: &[Placed], pin_dir: &Path, kind: &str) -> Result<Finding> {
+fn report(rules: &[Placed], exposed: Option<&[Exposed]>, kind: &str) -> Finding {
     if rules.is_empty() {
-        return Ok(Finding::ok(format!("no {kind} names a ClusterIP")));
+        return Finding::ok(format!("no {kind} names a ClusterIP"));
     }
-    let Ok(maps) = Maps::open(pin_dir) else {
+    let Some(exposed) = exposed else {
         let places: BTreeSet<_> = rules.iter().map(|(chain, ..)| chain.title()).collect();
-        return Ok(Finding::ok(format!(
-            "the ClusterIPs are not known yet; once the agent has run, check again for the rules in {}",
+        return Finding::ok(format!(
+            "the ClusterIPs are not known yet; check again with the cluster's credentials for the rules in {}",
             some_of(places)
-        )));
+        ));
     };
     // One rule for each Service, since the remedy is the same for all of its rules.
     let mut bypassed = BTreeMap::new();
-    for port in catalog::ports(&maps, None)? {
-        let ((address, frontend), label) = (&port.frontends[0], &port.label);
-        if frontend.kind() == FrontendKind::ClusterIp
-            && frontend.conntrack_only == 0
-            && let Some((chain, number, _)) =
-                rules.iter().find(|(.., rule)| matches(rule, *address))
-        {
+    for (label, address) in exposed {
+        if let Some((chain, number, _)) = rules.iter().find(|(.., rule)| matches(rule, *address)) {
             bypassed
-                .entry((label.namespace.clone(), label.name.clone()))
+                .entry((&label.namespace, &label.name))
                 .or_insert_with(|| {
                     format!("{label} at {address} (rule {number} of {})", chain.title())
                 });
         }
     }
-    Ok(if bypassed.is_empty() {
-        Finding::ok(format!(
+    if bypassed.is_empty() {
+        return Finding::ok(format!(
             "no {kind} names the ClusterIP of a Service that isn't annotated"
-        ))
-    } else {
-        Finding::warn(
-            format!(
-                "the proxy bypasses a {kind} that matches {}",
-                some_of(bypassed.values())
-            ),
-            "annotate the Service with ebpf-proxy/datapath=conntrack",
-        )
-    })
+        ));
+    }
+    Finding::warn(
+        format!(
+            "the proxy bypasses a {kind} that matches {}",
+            some_of(bypassed.values())
+        ),
+        "annotate the Service with ebpf-proxy/datapath=conntrack",
+    )
+    .with_items(bypassed.values())
 }
 
 fn matches(rule: &Rule, address: SocketAddr) -> bool {

@@ -12,18 +12,11 @@ use crate::cli::output::some_of;
 use crate::config::{Config, SocketLb};
 use crate::datapath::attach::Hook;
 use crate::datapath::cgroup::Cgroup;
+use crate::datapath::features::Lacks;
 use crate::datapath::{self, Datapath, Limits, LoadOptions, Maps, Program};
 
-pub fn kernel() -> Finding {
-    let (major, minor) = datapath::version();
-    match host::check_fitness() {
-        Ok(()) => Finding::ok(format!("Linux {major}.{minor}")),
-        Err(error) => Finding::fail(error.to_string(), "upgrade the kernel"),
-    }
-}
-
-/// They are attached to nothing, and go when this process does.
-pub fn programs(config: &Config) -> Result<Finding> {
+/// Loads the programs. They are attached to nothing, and go at once.
+pub fn trial_load(config: &Config) -> Result<()> {
     let options = LoadOptions {
         // The smallest table that the agent makes by itself.
         limits: Limits {
@@ -33,14 +26,33 @@ pub fn programs(config: &Config) -> Result<Finding> {
         settings: host::settings(config, None, None)?,
         ..LoadOptions::default()
     };
-    Ok(match Datapath::load_unpinned(&options) {
-        Ok(_) => Finding::ok(format!("the kernel accepts all {}", Program::ALL.len())),
+    Datapath::load_unpinned(&options).map(drop)
+}
+
+pub fn kernel(trial: &Result<()>) -> Finding {
+    let (major, minor) = datapath::version();
+    match trial.as_ref().err().and_then(|error| error.downcast_ref()) {
+        None => Finding::ok(format!("Linux {major}.{minor}")),
+        Some(Lacks(features)) => Finding::fail(
+            format!("Linux {major}.{minor} lacks what the programs need"),
+            "use a kernel that has these, as Linux 6.1 and later do in their usual configurations",
+        )
+        .with_items(features),
+    }
+}
+
+pub fn programs(trial: &Result<()>) -> Finding {
+    match trial {
+        Ok(()) => Finding::ok(format!("the kernel accepts all {}", Program::ALL.len())),
         Err(error) => Finding::fail(
             // The verifier's log follows, and can be megabytes long.
-            format!("{error:#}").lines().next().unwrap_or_default(),
+            format!("{error:#}")
+                .split(". Verifier output")
+                .next()
+                .unwrap_or_default(),
             "run privileged, on a kernel with BPF for tc and cgroups; the agent's log has the verifier's whole answer",
         ),
-    })
+    }
 }
 
 pub fn cgroup(config: &Config) -> Result<Finding> {
@@ -124,7 +136,7 @@ pub fn bpffs(pin_dir: &Path) -> Finding {
 }
 
 pub fn network_mounts() -> Result<Finding> {
-    if datapath::version() >= (6, 6) {
+    if datapath::mounts_keep_their_address() {
         return Ok(Finding::ok(
             "the kernel's clients keep the address that they connected to",
         ));
@@ -133,15 +145,15 @@ pub fn network_mounts() -> Result<Finding> {
     let exposed = mounts_on_unusual_ports(&mounts);
     Ok(if exposed.is_empty() {
         Finding::ok(
-            "before Linux 6.6, mounts are safe on ports 111, 445 and 2049 only; none in view uses another",
+            "on this kernel, mounts are safe on ports 111, 445 and 2049 only; none in view uses another",
         )
     } else {
         Finding::warn(
             format!(
-                "before Linux 6.6, a mount by ClusterIP on an unusual port can't follow its server: {}",
+                "on this kernel, a mount by ClusterIP on an unusual port can't follow its server: {}",
                 some_of(exposed)
             ),
-            "use the usual port, --socket-lb off, or Linux 6.6",
+            "use the usual port, --socket-lb off, or a kernel with tcx, such as Linux 6.6",
         )
     })
 }

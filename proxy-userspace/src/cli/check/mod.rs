@@ -1,22 +1,37 @@
 //! `check`: a preflight that changes nothing.
 
+mod arguments;
 mod bypassed;
+mod cluster;
 mod conntrack;
 mod finding;
 mod firewall;
 mod machine;
 mod neighbours;
+mod placement;
 mod routing;
 mod rulesets;
+mod services;
 
 use std::io::{self, Write};
 
 use anyhow::{Result, anyhow, ensure};
 use serde::Serialize;
 
+pub use self::arguments::LaterFlags;
+use self::cluster::Cluster;
 use self::finding::{Finding, Level};
+use self::rulesets::Chain;
 use super::output::Report;
-use crate::config::Config;
+use crate::config::{self, Config, Flags, SourceConfig};
+use crate::datapath::writer::Forecast;
+use crate::source;
+
+/// The table shows this many items of a finding. JSON has them all.
+const ITEMS_SHOWN: usize = 10;
+
+/// Each check by its name, with an error if it couldn't be made.
+type Results = Vec<(&'static str, Result<Finding>)>;
 
 #[derive(Serialize)]
 struct Row {
@@ -28,37 +43,23 @@ struct Row {
 #[derive(Serialize)]
 pub struct Findings(Vec<Row>);
 
-pub fn run(config: &Config) -> Findings {
+pub fn run(flags: &Flags) -> Result<Findings> {
+    let config = &Config::resolve_nameless(flags)?;
+    let read = Cluster::read(flags, config);
+    let cluster = read.as_ref().ok().and_then(Option::as_ref);
     let chains = rulesets::chains();
-    let chains = || chains.as_deref().map_err(|error| anyhow!("{error:#}"));
-    let results = [
-        ("kernel", Ok(machine::kernel())),
-        ("programs", machine::programs(config)),
-        ("modules", Ok(conntrack::modules())),
-        ("cgroup", machine::cgroup(config)),
-        ("bpffs", Ok(machine::bpffs(&config.pin_dir))),
-        ("nftables-table", conntrack::table(&config.pin_dir)),
-        ("forwarding", routing::forwarding(config)),
-        ("routes", routing::routes(config)),
-        ("bridge-netfilter", routing::bridge_netfilter(config)),
-        ("kube-proxy-rules", chains().map(firewall::kube_proxy_rules)),
-        ("kube-ipvs0", neighbours::ipvs_device()),
-        (
-            "forward-policy",
-            chains().map(|chains| firewall::forward_policy(chains, config)),
-        ),
-        (
-            "host-firewall",
-            chains().and_then(|chains| bypassed::filters(chains, &config.pin_dir)),
-        ),
-        (
-            "dnat-rules",
-            chains().and_then(|chains| bypassed::dnat_rules(chains, &config.pin_dir)),
-        ),
-        ("other-programs", neighbours::other_programs(config)),
-        ("nfs-smb", machine::network_mounts()),
-        ("conntrack", Ok(conntrack::capacity(&config.conntrack))),
-    ];
+
+    let mut results = of_node(config, &chains, cluster);
+    let settings = Finding::about(
+        config::unheeded(flags, config)?,
+        "none behaves otherwise than under kube-proxy",
+        "these would not do what they say",
+    );
+    results.push(("settings", Ok(settings)));
+    results.push(("cluster", Ok(cluster::access(&read))));
+    if let Some(cluster) = cluster {
+        results.extend(of_cluster(config, &chains, cluster));
+    }
     let row = |(check, result): (_, Result<_>)| Row {
         check,
         finding: result.unwrap_or_else(|error| {
@@ -68,7 +69,79 @@ pub fn run(config: &Config) -> Findings {
             )
         }),
     };
-    Findings(results.map(row).into())
+    Ok(Findings(results.into_iter().map(row).collect()))
+}
+
+/// What several checks need, or the error that each of them reports.
+fn shared<T>(result: &Result<T>) -> Result<&T> {
+    result.as_ref().map_err(|error| anyhow!("{error:#}"))
+}
+
+fn of_node(config: &Config, chains: &Result<Vec<Chain>>, cluster: Option<&Cluster>) -> Results {
+    let trial = machine::trial_load(config);
+    let families = routing::families(config, cluster);
+    let exposed = bypassed::exposed(cluster, &config.pin_dir);
+    let bypassing = |check: fn(&[Chain], Option<&[bypassed::Exposed]>) -> Finding| {
+        Ok(check(shared(chains)?, shared(&exposed)?.as_deref()))
+    };
+    vec![
+        ("kernel", Ok(machine::kernel(&trial))),
+        ("programs", Ok(machine::programs(&trial))),
+        ("modules", Ok(conntrack::modules())),
+        ("cgroup", machine::cgroup(config)),
+        ("bpffs", Ok(machine::bpffs(&config.pin_dir))),
+        ("nftables-table", conntrack::table(&config.pin_dir)),
+        ("forwarding", routing::forwarding(&families)),
+        ("routes", routing::routes(&families)),
+        ("bridge-netfilter", routing::bridge_netfilter(&families)),
+        (
+            "kube-proxy-rules",
+            shared(chains).map(|chains| firewall::kube_proxy_rules(chains, config)),
+        ),
+        ("kube-ipvs0", neighbours::ipvs_device()),
+        (
+            "forward-policy",
+            shared(chains).map(|chains| firewall::forward_policy(chains, config)),
+        ),
+        ("host-firewall", bypassing(bypassed::filters)),
+        ("dnat-rules", bypassing(bypassed::dnat_rules)),
+        ("other-programs", neighbours::other_programs(config)),
+        ("nfs-smb", machine::network_mounts()),
+        ("conntrack", Ok(conntrack::capacity(&config.conntrack))),
+    ]
+}
+
+fn of_cluster(config: &Config, chains: &Result<Vec<Chain>>, cluster: &Cluster) -> Results {
+    let mut results = Results::new();
+    if let Some(version) = &cluster.version {
+        results.push(("kubernetes", Ok(cluster::version(version))));
+        results.push(("node", Ok(cluster::node(&cluster.model))));
+    }
+    if let SourceConfig::Manifests(path) = &config.source {
+        let warnings = source::manifest_warnings(path).into_iter();
+        let finding = Finding::about(
+            warnings.map(|warning| (warning, "correct the files")),
+            "every field is known",
+            "these parts would have no effect",
+        );
+        results.push(("manifests", Ok(finding)));
+    }
+    let forecast = Forecast::new(&cluster.plans);
+    let sctp = placement::sctp(cluster, placement::has_sctp_conntrack());
+    results.extend([
+        ("addresses", Ok(services::addresses(cluster))),
+        ("annotations", Ok(services::annotations(cluster))),
+        ("conflicts", Ok(services::conflicts(&forecast))),
+        ("capacity", Ok(services::capacity(&forecast, config))),
+        ("pod-range", placement::pod_range(cluster, config)),
+        ("sctp", Ok(sctp)),
+        (
+            "health-check-ports",
+            shared(chains).map(|chains| placement::health_check_ports(cluster, chains, config)),
+        ),
+        ("arp", placement::arp(cluster, config)),
+    ]);
+    results
 }
 
 impl Findings {
@@ -93,6 +166,15 @@ impl Report for Findings {
                 Level::Fail => "FAIL",
             };
             writeln!(out, "{check}\t{result}\t{}", finding.detail)?;
+            // A detail may have named the first few.
+            let items = finding.items.iter();
+            let mut items = items.filter(|item| !finding.detail.contains(*item));
+            for item in items.by_ref().take(ITEMS_SHOWN) {
+                writeln!(out, "\t\t- {item}")?;
+            }
+            if let more @ 1.. = items.count() {
+                writeln!(out, "\t\t- and {more} more, which `-o json` lists")?;
+            }
             if let Some(remedy) = &finding.remedy {
                 writeln!(out, "\t\tRemedy: {remedy}")?;
             }

@@ -6,6 +6,7 @@ use std::net::IpAddr;
 
 use anyhow::{Context, Result};
 
+use super::cluster::Cluster;
 use super::finding::Finding;
 use crate::cli::devices::Devices;
 use crate::cli::output::some_of;
@@ -14,8 +15,10 @@ use crate::config::Config;
 use crate::datapath::Maps;
 use crate::model::{Family, PerFamily};
 
-/// Each family in use, with one of its ClusterIPs if an agent has written any.
-fn families(config: &Config) -> Vec<(Family, Option<IpAddr>)> {
+/// Each family in use, with one of its ClusterIPs if any is known.
+pub type Families = [(Family, Option<IpAddr>)];
+
+pub fn families(config: &Config, cluster: Option<&Cluster>) -> Box<Families> {
     let pinned = Maps::open(&config.pin_dir)
         .ok()
         .and_then(|maps| maps.cluster_ips.entries().ok());
@@ -23,6 +26,7 @@ fn families(config: &Config) -> Vec<(Family, Option<IpAddr>)> {
         .into_iter()
         .flatten()
         .map(|(ip, _)| ip.into())
+        .chain(cluster.into_iter().flat_map(Cluster::cluster_ips))
         .collect();
     ips.sort();
     let samples = PerFamily::first_of(ips);
@@ -37,12 +41,12 @@ fn families(config: &Config) -> Vec<(Family, Option<IpAddr>)> {
     if families.is_empty() {
         families.push((Family::of(config.bind_address), None));
     }
-    families
+    families.into()
 }
 
-pub fn forwarding(config: &Config) -> Result<Finding> {
+pub fn forwarding(families: &Families) -> Result<Finding> {
     let (mut on, mut off) = (Vec::new(), Vec::new());
-    for (family, _) in families(config) {
+    for (family, _) in families {
         let name = match family {
             Family::V4 => "net.ipv4.ip_forward",
             Family::V6 => "net.ipv6.conf.all.forwarding",
@@ -64,11 +68,11 @@ pub fn forwarding(config: &Config) -> Result<Finding> {
 }
 
 /// The node's own packets are routed before netfilter sees them, as under kube-proxy.
-pub fn routes(config: &Config) -> Result<Finding> {
+pub fn routes(families: &Families) -> Result<Finding> {
     const REMEDY: &str = "add a default route, or one for the Service range";
     let mut devices = Devices::read()?;
     let mut found = Vec::new();
-    for (family, sample) in families(config) {
+    for &(family, sample) in families {
         let (route, target) = match sample {
             Some(ip) => (route::lookup(&mut devices.netlink, ip), ip.to_string()),
             None => (
@@ -96,7 +100,7 @@ pub fn routes(config: &Config) -> Result<Finding> {
 }
 
 /// Without it, a reply between two pods on one bridge never meets conntrack's NAT.
-pub fn bridge_netfilter(config: &Config) -> Result<Finding> {
+pub fn bridge_netfilter(families: &Families) -> Result<Finding> {
     let devices = Devices::read()?;
     let bridges: BTreeSet<_> = (devices.network.pod_devices())
         .filter_map(|link| link.controller)
@@ -105,12 +109,10 @@ pub fn bridge_netfilter(config: &Config) -> Result<Finding> {
     if bridges.is_empty() {
         return Ok(Finding::ok("no pod is on a bridge"));
     }
-    let parameters = families(config)
-        .into_iter()
-        .map(|(family, _)| match family {
-            Family::V4 => "net.bridge.bridge-nf-call-iptables",
-            Family::V6 => "net.bridge.bridge-nf-call-ip6tables",
-        });
+    let parameters = families.iter().map(|(family, _)| match family {
+        Family::V4 => "net.bridge.bridge-nf-call-iptables",
+        Family::V6 => "net.bridge.bridge-nf-call-ip6tables",
+    });
     // They don't exist until the module is loaded.
     let off: Vec<_> = parameters
         .filter(|name| !is_on(name).unwrap_or(false))
@@ -126,7 +128,7 @@ pub fn bridge_netfilter(config: &Config) -> Result<Finding> {
     })
 }
 
-fn is_on(parameter: &str) -> Result<bool> {
+pub fn is_on(parameter: &str) -> Result<bool> {
     let text = fs::read_to_string(format!("/proc/sys/{}", parameter.replace('.', "/")));
     Ok(text
         .with_context(|| format!("can't read {parameter}"))?

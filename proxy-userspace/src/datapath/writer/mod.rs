@@ -15,6 +15,7 @@ mod audit;
 mod cache;
 mod capacity;
 mod claims;
+mod forecast;
 mod rows;
 mod tables;
 #[cfg(test)]
@@ -36,6 +37,7 @@ use smallvec::SmallVec;
 pub use audit::{Audited, Checksums};
 pub use cache::{Cache, Store};
 pub use capacity::Shortfall;
+pub use forecast::Forecast;
 pub use rows::{node_id, service_port_id};
 pub use tables::Tables;
 

@@ -9,6 +9,7 @@ mod failure;
 mod stream;
 #[cfg(test)]
 mod tests;
+mod version;
 mod watcher;
 
 use std::net::{IpAddr, SocketAddr};
@@ -23,6 +24,7 @@ use tokio::time::{sleep, timeout};
 pub use connection::Cluster;
 use connection::Connection;
 use stream::{ListPart, ListReader};
+pub use version::server_version;
 use watcher::{Selection, Watcher};
 
 use crate::model::{Event, Object, Resource};

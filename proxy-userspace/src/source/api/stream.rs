@@ -63,6 +63,12 @@ impl BodyReader {
         Ok(true)
     }
 
+    /// For a small answer.
+    pub async fn whole<T: DeserializeOwned>(&mut self) -> Result<T, Failure> {
+        while self.fill().await? {}
+        Ok(serde_json::from_slice(&self.buffer)?)
+    }
+
     /// Doubles the buffer, so that parsing a large object again and again costs linear time.
     async fn grow(&mut self) -> Result<(), Failure> {
         let before = self.buffer.len();

@@ -6,6 +6,7 @@ use std::ops::RangeInclusive;
 use ipnet::IpNet;
 
 pub const PREROUTING: u32 = 0;
+pub const INPUT: u32 = 1;
 pub const FORWARD: u32 = 2;
 
 #[derive(Debug, Default)]
@@ -39,6 +40,11 @@ pub enum Action {
 }
 
 impl Chain {
+    /// Whether it is that chain of the `filter` table, in either kind of iptables.
+    pub fn is_iptables_filter(&self, name: &str) -> bool {
+        self.system != "nftables inet" && self.table == "filter" && self.name == name
+    }
+
     pub fn title(&self) -> String {
         format!("{} {} {}", self.system, self.table, self.name)
     }

@@ -6,7 +6,7 @@ mod nft;
 
 use anyhow::{Context, Result};
 
-pub use self::chain::{Action, Chain, FORWARD, PREROUTING, Rule, is_kube_proxys};
+pub use self::chain::{Action, Chain, FORWARD, INPUT, PREROUTING, Rule, is_kube_proxys};
 use crate::datapath::iptables::{listing, table};
 use crate::model::Family;
 
