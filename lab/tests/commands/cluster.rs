@@ -68,6 +68,8 @@ clientConnection: {{kubeconfig: {kubeconfig:?}}}\nconntrack: {{maxPerCore: 0}}\n
     has_line(&table, &["kube-proxy-rules", "is serving"])?;
     has_line(&table, &["routes", "10.96.", "fd00:96:"])?;
 
+    a_dump_has_no_unknown_field(c)?;
+
     let at = |name, ip: IpAddr, port| {
         c.service_nowait(name, |s| s.ports([tcp(port)]).external_ips([ip]))
     };
@@ -141,6 +143,21 @@ clientConnection: {{kubeconfig: {kubeconfig:?}}}\nconntrack: {{maxPerCore: 0}}\n
     unusable_servers_leave_the_nodes_checks(node, &line)?;
     ensure!(!node.pin_dir().exists(), "the check pinned something");
     Ok(())
+}
+
+fn a_dump_has_no_unknown_field(c: &Cluster) -> Result<()> {
+    let dir = c.scratch_dir()?;
+    for (group, plural) in [
+        ("api/v1", "services"),
+        ("api/v1", "nodes"),
+        ("apis/discovery.k8s.io/v1", "endpointslices"),
+        ("apis/networking.k8s.io/v1", "servicecidrs"),
+    ] {
+        let list = c.control_plane()?.get(&format!("/{group}/{plural}"))?;
+        fs::write(dir.join(format!("{plural}.json")), list.to_string())?;
+    }
+    let (findings, _) = check(c.node(0), &format!("--manifests={}", dir.display()))?;
+    finds(&findings, "manifests", "ok", &[])
 }
 
 fn unusable_servers_leave_the_nodes_checks(node: &Node, line: &str) -> Result<()> {

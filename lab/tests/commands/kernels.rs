@@ -103,7 +103,7 @@ fn a_refusal_names_its_cause(outer: &Cluster) -> Result<()> {
     const GET_PRANDOM_U32: u8 = 7;
     let c = &Cluster::start(outer.config().clone())?;
     let lacking = calling(c, SK_STORAGE_GET, XDP_ADJUST_HEAD)?;
-    let helper = "the helper bpf_xdp_adjust_head in cgroup sock_addr programs";
+    let helper = "the helper bpf_xdp_adjust_head (in cgroup sock_addr programs)";
     let findings = check_with(c, &lacking)?;
     let kernel = find(&findings, json!({"check": "kernel", "result": "fail"}))?;
     ensure!(kernel["items"] == json!([helper]), "{kernel}");

@@ -4,6 +4,8 @@
 //! itself, and each is tried alone.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+use std::path::Path;
 
 use anyhow::{Error, Result, bail};
 use aya::maps::MapType;
@@ -65,8 +67,8 @@ pub fn explain(error: Error) -> Error {
 #[derive(Debug)]
 pub struct Lacks(pub Vec<String>);
 
-impl std::fmt::Display for Lacks {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+impl fmt::Display for Lacks {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "this kernel lacks {}", self.0.join("; "))
     }
 }
@@ -110,9 +112,8 @@ fn missing() -> Result<Vec<String>> {
             continue;
         }
         for id in helpers(&object.functions[&program.function_key()].instructions) {
-            // The programs do without that one, where lockdown forbids it.
             if let Some(helper) = sys::helper(id)
-                && helper != BpfHelper::BPF_FUNC_probe_read_kernel
+                && is_needed(helper)
                 && let Ok(false) = is_helper_supported(kind, helper)
             {
                 let name = format!("{helper:?}").replace("BPF_FUNC_", "bpf_");
@@ -121,8 +122,8 @@ fn missing() -> Result<Vec<String>> {
         }
     }
     missing.extend(lacking_helpers.into_iter().map(|(name, titles)| {
-        let titles = Vec::from_iter(titles).join(" and ");
-        format!("the helper {name} in {titles} programs")
+        let titles = Vec::from_iter(titles).join(", ");
+        format!("the helper {name} (in {titles} programs)")
     }));
 
     for (name, sample) in INSTRUCTIONS {
@@ -160,6 +161,19 @@ fn helpers(code: &[bpf_insn]) -> BTreeSet<i32> {
         .iter()
         .filter(|instruction| instruction.code == CALL && instruction.src_reg() == 0);
     calls.map(|call| call.imm).collect()
+}
+
+/// The verifier skips a call that the loader has switched off.
+fn is_needed(helper: BpfHelper) -> bool {
+    match helper {
+        BpfHelper::BPF_FUNC_probe_read_kernel => false,
+        BpfHelper::BPF_FUNC_skc_to_mptcp_sock => has_mptcp(),
+        _ => true,
+    }
+}
+
+pub(super) fn has_mptcp() -> bool {
+    Path::new("/proc/sys/net/mptcp").exists()
 }
 
 fn is_invalid(kind: ProgramType, hook: Option<AttachType>, sample: &[Instruction]) -> bool {

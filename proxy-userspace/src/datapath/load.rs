@@ -157,7 +157,7 @@ impl Datapath {
         log: bool,
     ) -> Result<Self> {
         let log_level = if log { u8::MAX } else { 0 };
-        let has_mptcp = u8::from(std::path::Path::new("/proc/sys/net/mptcp").exists());
+        let has_mptcp = u8::from(features::has_mptcp());
         let reorders_reads = u8::from(!cfg!(target_arch = "x86_64"));
         let mut loader = EbpfLoader::new();
         loader

@@ -44,6 +44,9 @@ pub fn kernel(trial: &Result<()>) -> Finding {
 pub fn programs(trial: &Result<()>) -> Finding {
     match trial {
         Ok(()) => Finding::ok(format!("the kernel accepts all {}", Program::ALL.len())),
+        Err(error) if error.is::<Lacks>() => {
+            Finding::fail("this kernel can't load them", "see `kernel`")
+        }
         Err(error) => Finding::fail(
             // The verifier's log follows, and can be megabytes long.
             format!("{error:#}")

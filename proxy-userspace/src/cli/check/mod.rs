@@ -121,8 +121,8 @@ fn of_cluster(config: &Config, chains: &Result<Vec<Chain>>, cluster: &Cluster) -
         let warnings = source::manifest_warnings(path).into_iter();
         let finding = Finding::about(
             warnings.map(|warning| (warning, "correct the files")),
-            "every field is known",
-            "these parts would have no effect",
+            "every field and value is one that Kubernetes takes",
+            "these parts may not do what they say",
         );
         results.push(("manifests", Ok(finding)));
     }

@@ -5,6 +5,7 @@ mod files;
 mod parse;
 #[cfg(test)]
 mod tests;
+mod values;
 mod watch;
 
 use std::collections::HashMap;
@@ -65,7 +66,7 @@ pub fn follow(path: &Path, node_name: &str, events: Sender<Event>) -> Result<Nod
     Ok(nodes)
 }
 
-/// What the files say to no effect: unknown fields, and objects that are skipped.
+/// What the files say to no effect: unknown fields, invalid values, and objects that are skipped.
 pub fn manifest_warnings(path: &Path) -> Vec<String> {
     Files::new(path).refresh(&mut Watch::new(path)).warnings
 }

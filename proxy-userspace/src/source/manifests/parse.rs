@@ -7,6 +7,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde_json::Value;
 
 use super::fields::{self, UnknownField};
+use super::values;
 use crate::document;
 use crate::model::{Event, Name, Object, Printable, Resource};
 use crate::source::decode::decode;
@@ -27,22 +28,22 @@ pub fn parse(path: &Path) -> Result<Parsed> {
             .add(&document, None)
             .with_context(|| format!("document {number}"))
     })?;
-    let unknown = parser.unknown.into_values();
-    let unknown = unknown.map(|(warning, count)| match count {
+    let mistakes = parser.mistakes.into_values();
+    let mistakes = mistakes.map(|(warning, count)| match count {
         1 => warning,
         _ => format!("{warning} ({count} times in this file)"),
     });
     Ok(Parsed {
         objects: parser.objects,
-        warnings: unknown.chain(parser.skipped).collect(),
+        warnings: mistakes.chain(parser.skipped).collect(),
     })
 }
 
 #[derive(Default)]
 struct Parser {
     objects: Vec<(Name, Object)>,
-    /// By path: the warning about the first of them, and how many there are.
-    unknown: BTreeMap<String, (String, usize)>,
+    /// By field: the warning about the first mistake in it, and how many there are.
+    mistakes: BTreeMap<String, (String, usize)>,
     skipped: Vec<String>,
 }
 
@@ -71,7 +72,7 @@ impl Parser {
             ("EndpointSlice", None | Some("" | "discovery.k8s.io")) => Resource::Slices,
             ("ServiceCIDR", None | Some("" | "networking.k8s.io")) => Resource::ServiceCidrs,
             ("List" | "ServiceList" | "EndpointSliceList" | "NodeList" | "ServiceCIDRList", _) => {
-                self.note(fields::of_list(value), || kind.to_owned());
+                self.note(described(fields::of_list(value)), || kind.to_owned());
                 return match &value["items"] {
                     Value::Array(items) => self.add_items(items, kind.strip_suffix("List")),
                     Value::Null => Ok(()),
@@ -103,7 +104,10 @@ impl Parser {
             let hint = misspelt.map_or_else(String::new, |field| format!("; {field}"));
             anyhow!("{}: {}{hint}", label(), Printable(&in_plain_words(&cause)))
         })?;
-        self.note(unknown, label);
+        self.note(
+            described(unknown).chain(values::invalid(resource, value)),
+            label,
+        );
         ensure!(
             !decoded.name.as_str().is_empty(),
             "a {kind} has an empty name"
@@ -120,14 +124,11 @@ impl Parser {
         Ok(())
     }
 
-    /// An unknown field refuses nothing, so that a file from a later Kubernetes is still served.
-    fn note(&mut self, unknown: Vec<UnknownField>, label: impl Fn() -> String) {
-        for field in unknown {
-            let first = || (format!("{}: {field}", label()), 0);
-            self.unknown
-                .entry(field.path.clone())
-                .or_insert_with(first)
-                .1 += 1;
+    /// These refuse nothing, so that a file from a later Kubernetes is still served.
+    fn note(&mut self, found: impl Iterator<Item = (String, String)>, label: impl Fn() -> String) {
+        for (field, warning) in found {
+            let first = || (format!("{}: {warning}", label()), 0);
+            self.mistakes.entry(field).or_insert_with(first).1 += 1;
         }
     }
 
@@ -138,6 +139,10 @@ impl Parser {
                 .with_context(|| format!("item {number}"))
         })
     }
+}
+
+fn described(unknown: Vec<UnknownField>) -> impl Iterator<Item = (String, String)> {
+    (unknown.into_iter()).map(|field| (field.path.clone(), field.to_string()))
 }
 
 /// Other kinds are skipped silently, but a typo in one of our kinds must be reported.

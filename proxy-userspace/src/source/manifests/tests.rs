@@ -211,7 +211,7 @@ async fn a_miscased_key_is_named_once_in_yaml_and_json_and_the_rest_is_served() 
     write(
         "b.json",
         r#"{"kind": "List", "Items": []}
-           {"kind": "Service", "metadata": {"name": "c"}, "spec": {"clusterIp": "10.96.0.3"}}"#,
+           {"kind": "Service", "metadata": {"name": "c", "namespace": "Shop"}, "spec": {"clusterIp": "10.96.0.3"}}"#,
     );
     let mut follower = Follower::start(dir.path()).await.unwrap();
     assert_eq!(follower.next().await, "a b");
@@ -223,6 +223,7 @@ async fn a_miscased_key_is_named_once_in_yaml_and_json_and_the_rest_is_served() 
             .replace(&folder, ""),
         r#"a.yaml: Service a: unknown field "spec.ports.nodeport" is ignored: did you mean "nodePort"? (2 times in this file)
 b.json: List: unknown field "Items" is ignored: did you mean "items"?
+b.json: Service c: namespace "Shop" is not a Kubernetes name, so it may not match: use a-z, 0-9 and inner hyphens
 b.json: Service c: unknown field "spec.clusterIp" is ignored: did you mean "clusterIP"?
 b.json: Service c is skipped: it has no spec.clusterIP"#
     );
