@@ -124,7 +124,8 @@ impl Host {
         self.feed(program("nft")?.args(["-f", "-"]), script)
     }
 
-    fn feed(&self, command: &mut Command, input: &str) -> Result<String> {
+    /// Like [`Self::run`], with `input` as the standard input.
+    pub fn feed(&self, command: &mut Command, input: &str) -> Result<String> {
         let output = self.enter(|| {
             let mut child = without_http_proxy(command)
                 .stdin(Stdio::piped())

@@ -146,6 +146,12 @@ impl Node {
         Ok(guest)
     }
 
+    /// A pod with no device yet, for a real CNI plugin to connect. [`Host::at`] names its addresses.
+    pub fn sandbox(&self, name: &str) -> Result<Host> {
+        let none = addresses::pod(self.index, 0);
+        Host::create(name, none, Some(self.name()), &self.pods_cgroup)
+    }
+
     /// A pod that shares the node's network.
     pub fn host_network_pod(&self, name: &str) -> Host {
         self.alias(name, &self.pods_cgroup)

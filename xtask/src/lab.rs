@@ -1,4 +1,4 @@
-//! The tasks that are programs of the lab: demo, bench and chaos.
+//! The tasks that are programs of the lab, such as demo, bench and chaos.
 
 use std::os::unix::process::CommandExt;
 use std::process::Command;
@@ -25,12 +25,20 @@ pub fn run(workspace: &Workspace, task: &str, args: &[String], needs: &[&[Tool]]
         }
     };
     let (path, agent) = tools::overlap(|| tools::provide(needs), build)?;
+    become_program(workspace, task, args, |command| {
+        command.env("PATH", path).env("EBPF_PROXY_BIN", agent)
+    })
+}
 
-    // Replacing this process leaves Ctrl-C, clean-up and the exit status to the lab.
-    let error = Command::new(workspace.release_binary(task))
+/// Replaces this process, which leaves Ctrl-C, clean-up and the exit status to the lab.
+pub fn become_program(
+    workspace: &Workspace,
+    task: &str,
+    args: &[String],
+    configure: impl FnOnce(&mut Command) -> &mut Command,
+) -> Result<()> {
+    let error = configure(&mut Command::new(workspace.release_binary(task)))
         .args(args.strip_prefix(&["--".to_owned()]).unwrap_or(args))
-        .env("PATH", path)
-        .env("EBPF_PROXY_BIN", agent)
         .exec();
     Err(error).with_context(|| format!("cannot run the lab's {task} program"))
 }

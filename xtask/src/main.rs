@@ -3,6 +3,7 @@
 mod arch;
 mod archive;
 mod compile;
+mod conformance;
 mod cross;
 mod digest;
 mod dist;
@@ -37,6 +38,8 @@ Each task fetches what it lacks. Those marked * need root.
   demo [ARGS]    * Show a ClusterIP at work, with no Kubernetes
   bench [ARGS]   * Measure the agent beside kube-proxy
   chaos [ARGS]   * Break things under load, beside kube-proxy
+  conformance [ARGS]
+                 * Run Kubernetes' own Service tests, beside kube-proxy
   vm [OPTIONS]     Run the datapath tests in a QEMU guest
       -- COMMAND           Run this instead
       --test NAME          Run only this test binary, with any arguments after --
@@ -81,6 +84,7 @@ fn run() -> Result<()> {
         "test" => test::run(&workspace, args),
         "demo" => lab::run(&workspace, task, args, &[tools::NETWORK]),
         "bench" | "chaos" => lab::run(&workspace, task, args, &[tools::NETWORK, tools::CLUSTER]),
+        "conformance" => conformance::run(&workspace, args),
         "vm" => vm::run(&workspace, args),
         "help" | "--help" | "-h" => {
             print!("{USAGE}");

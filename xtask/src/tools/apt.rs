@@ -1,7 +1,7 @@
 //! Debian packages: installed, or only unpacked into a folder.
 
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::Mutex;
 
@@ -67,6 +67,37 @@ pub fn unpack(dir: &Path, packages: &[String]) -> Result<()> {
         )?;
     }
     Ok(fs::remove_dir_all(downloads)?)
+}
+
+/// Downloads the source of `package` into `dir`, from this machine's Debian mirrors, and returns
+/// its makers' archive. The lists of source packages go there too, so the system stays as it is.
+pub fn download_source(dir: &Path, package: &str) -> Result<PathBuf> {
+    refresh();
+    let mirrors = capture(
+        apt_get()
+            .args(["indextargets", "--format"])
+            .arg("deb-src $(REPO_URI) $(RELEASE) $(COMPONENT)")
+            .args(["Origin: Debian", "Created-By: Packages"]),
+    )
+    .ok()
+    .filter(|mirrors| !mirrors.trim().is_empty())
+    .with_context(|| format!("the source of {package} comes from Debian, which apt lacks here"))?;
+    fs::write(dir.join("sources.list"), mirrors)?;
+    fs::create_dir_all(dir.join("lists/partial"))?;
+    let places = [
+        ("Etc::SourceList", "sources.list"),
+        ("Etc::SourceParts", "none"),
+        ("State::Lists", "lists"),
+        ("Cache", "."),
+    ];
+    let options = places.map(|(name, path)| format!("-oDir::{name}={}", dir.join(path).display()));
+    for task in [&["update"][..], &["source", "--download-only", package]] {
+        capture(apt_get().args(&options).args(task).current_dir(dir))?;
+    }
+    fs::read_dir(dir)?
+        .filter_map(|entry| Some(entry.ok()?.path()))
+        .find(|file| file.to_string_lossy().contains(".orig.tar."))
+        .with_context(|| format!("the source of {package} has no original archive"))
 }
 
 /// `package` and those of its dependencies that this machine lacks, each as `name=version`.

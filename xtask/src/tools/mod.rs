@@ -55,6 +55,12 @@ pub const WORKLOADS: &[Tool] = &[
     released("kubelet", &KUBERNETES_WORKLOADS),
 ];
 
+/// What the pods of Kubernetes' own tests run besides.
+pub const PODS: &[Tool] = &[
+    debian("nc.openbsd", "netcat-openbsd"),
+    debian("wget", "wget"),
+];
+
 /// What checks the files in `deploy/`.
 pub const DEPLOY: &[Tool] = &[
     released("helm", &HELM),

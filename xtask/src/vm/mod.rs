@@ -16,6 +16,7 @@ use anyhow::{Context, Result, ensure};
 
 use self::guest::{Guest, Job};
 use self::kernel::Series;
+pub use self::kubelet::container_runtime;
 use self::options::Options;
 use crate::arch::Arch;
 use crate::tools::{self, Tool};
