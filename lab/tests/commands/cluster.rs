@@ -5,7 +5,7 @@ use std::net::IpAddr;
 
 use anyhow::{Context, Result, ensure};
 use lab::suite::Scenario;
-use lab::{Cluster, Cni, Config, Kind, Node, Policy, Proxy, program, scenario, sctp, tcp};
+use lab::{Cluster, Cni, Config, Kind, Node, Policy, Proxy, Source, program, scenario, sctp, tcp};
 use serde_json::{Value, json};
 
 use crate::check::{check, finds};
@@ -14,7 +14,7 @@ use crate::support::{DATAPATH, find, has_line, json, text, without_api_server};
 pub fn scenarios() -> Vec<Scenario> {
     vec![
         scenario!(each_difference_is_named_beside_kube_proxy)
-            .when(|config| config.launch.proxy == Proxy::None),
+            .when(|config| config.source == Source::Kubernetes),
         scenario!(manifests_are_read_as_the_agent_reads_them)
             .when(without_api_server)
             .alone(),
