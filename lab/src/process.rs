@@ -53,8 +53,13 @@ impl Process {
     /// Sends SIGTERM and waits for it to exit.
     pub fn stop(mut self) -> Result<ExitStatus> {
         self.signal(Signal::SIGTERM)?;
+        self.wait().context("it ignores SIGTERM")
+    }
+
+    /// Waits for it to exit by itself.
+    pub fn wait(mut self) -> Result<ExitStatus> {
         within(Duration::from_secs(20), || {
-            self.child.try_wait()?.context("it ignores SIGTERM")
+            (self.child.try_wait()?).with_context(|| format!("it still runs\n{}", tail(&self.log)))
         })
     }
 

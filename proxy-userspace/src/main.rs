@@ -35,14 +35,8 @@ fn run_agent(flags: &Flags) -> Result<()> {
             agent::init_only(&config);
             Ok(())
         }
-        Action::Run => {
-            let runtime = tokio::runtime::Builder::new_current_thread()
-                .enable_all()
-                .build()?;
-            let result = runtime.block_on(agent::run(config));
-            // A blocked name lookup must not hold up a restart.
-            runtime.shutdown_background();
-            result
-        }
+        Action::Run => agent::block_on(agent::run(config)),
+        Action::RunUntilKubeProxy => agent::block_on(agent::run_until_kube_proxy(config)),
+        &Action::Observe(options) => agent::block_on(agent::observe(config, options)),
     }
 }

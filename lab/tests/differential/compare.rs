@@ -98,6 +98,9 @@ impl fmt::Display for Comparison {
 pub struct Report {
     pub probes: u64,
     pub differences: Vec<String>,
+    /// What `--observe` made of the same connections.
+    pub observed_same: u64,
+    pub observed_differences: Vec<String>,
     connections: usize,
     answered: u64,
     refused: u64,
@@ -153,10 +156,20 @@ impl fmt::Display for Report {
             self.differences.len(),
             self.excuses,
         )?;
-        if !self.differences.is_empty() {
+        let (same, observed) = (self.observed_same, &self.observed_differences);
+        write!(
+            f,
+            "; observed: {same} the same, {} differences",
+            observed.len()
+        )?;
+        if !self.differences.is_empty() || !observed.is_empty() {
             f.write_str(&self.surroundings)?;
         }
-        let mut shown = self.differences.iter().take(DIFFERENCES_SHOWN);
+        let mut shown = self
+            .differences
+            .iter()
+            .chain(observed)
+            .take(DIFFERENCES_SHOWN);
         shown.try_for_each(|difference| write!(f, "\n{difference}"))
     }
 }

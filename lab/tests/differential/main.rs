@@ -6,6 +6,7 @@
 //! stories with each of those settings on every node.
 
 mod compare;
+mod observers;
 mod random;
 mod sample;
 mod side;
@@ -113,6 +114,10 @@ fn agree(twins: &Twins, first_seed: u64, proxy: Option<Proxy>) -> Result<()> {
     );
     // Two dead clusters would agree too.
     ensure!(report.saw_every_outcome(), "too little variety: {report}");
+    ensure!(
+        report.observed_differences.is_empty() && report.observed_same > report.probes,
+        "{report}"
+    );
     print!("{report} ");
     Ok(())
 }
@@ -130,6 +135,11 @@ fn catch(twins: &Twins, fault: Fault) -> Result<()> {
         &mut report,
     )?;
     ensure!(!report.differences.is_empty(), "it went unseen: {report}");
+    // An observer shares kube-proxy's surroundings.
+    ensure!(
+        matches!(fault, Fault::NoSurroundings) == report.observed_differences.is_empty(),
+        "the observers got it wrong: {report}"
+    );
     Ok(())
 }
 

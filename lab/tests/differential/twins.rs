@@ -8,6 +8,7 @@ use lab::{Cni, Launch, Node, Proxy, Spec};
 use lab::{Target, in_parallel};
 
 use crate::compare::{Report, compare};
+use crate::observers;
 use crate::random::{Dice, Draft, describe, keep_on_conntrack};
 use crate::sample::Sample;
 use crate::side::Side;
@@ -114,7 +115,7 @@ impl Twins {
                 our_specs.iter_mut().for_each(damage);
             }
             let sides = [
-                (&self.ours, &mut our_services, our_specs),
+                (&self.ours, &mut our_services, our_specs.clone()),
                 (&self.theirs, &mut their_services, specs(&drafts)),
             ];
             in_parallel(sides, |(side, services, specs)| {
@@ -126,7 +127,11 @@ impl Twins {
                 probes.extend((0..PROBES_PER_SERVICE).map(|_| (dice.probe(draft), &draft.spec)));
             }
             let when = format!("seed {seed}, round {round}");
+            let launches = Vec::from_iter(self.ours.cluster.nodes().iter().map(Node::launch));
+            let told = matches!(fault, Some(Fault::Service(_))).then_some(&*our_specs);
+            let observers = observers::start(&self.theirs, &launches, told)?;
             self.probe(probes, &when, report)?;
+            observers::collect(observers, &when, report)?;
             if !report.differences.is_empty() {
                 break;
             }

@@ -8,8 +8,11 @@ mod growth;
 pub(crate) mod host;
 mod job;
 mod kernel;
+mod lifecycle;
+mod observer;
 mod probe;
 mod ranges;
+mod removal;
 mod services;
 
 use std::sync::Arc;
@@ -17,21 +20,23 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use futures::future::OptionFuture;
-use tokio::signal::unix::{SignalKind, signal};
-use tokio::sync::{mpsc, watch};
-use tokio::time::{Interval, MissedTickBehavior};
+use tokio::sync::watch;
 
 use self::job::Job;
 use self::kernel::{Finished, Kernel};
+pub use self::lifecycle::{block_on, pause};
+use self::lifecycle::{claim_pins, every, receive, stop_request};
+pub use self::observer::observe;
+pub use self::removal::cleanup;
 use self::services::Services;
 use crate::admin;
 use crate::config::Config;
-use crate::datapath::attach::{self, Report};
-use crate::datapath::{self, Layout1, Maps, PinDir, handover, iptables, nftables};
+use crate::datapath::attach::Report;
 use crate::heap;
 use crate::http::{self, Health};
+use crate::kube_proxy::KubeProxy;
 use crate::metrics::{Metrics, SyncKind};
-use crate::model::{Event, Model};
+use crate::model::Model;
 use crate::outlier::{self, Ejector};
 use crate::source::{self, NodeDirectory};
 
@@ -43,7 +48,6 @@ const NFTABLES: &str = "nftables";
 
 /// How often the maps are spot-checked, and whatever has failed is tried again.
 const TICK: Duration = Duration::from_millis(250);
-const EVENTS_AT_ONCE: usize = 1024;
 
 /// Runs until a signal or a changed configuration file. It leaves everything serving.
 pub async fn run(config: Config) -> Result<()> {
@@ -107,7 +111,7 @@ pub async fn run(config: Config) -> Result<()> {
                 agent.sync()
             }
             Some(request) = requests.recv() => {
-                request.answer(&agent.model);
+                request.answer(|question| admin::answer(question, &agent.model));
                 continue;
             }
             received = receive(&mut source.events, &mut agent.model) => {
@@ -119,70 +123,30 @@ pub async fn run(config: Config) -> Result<()> {
     }
 }
 
+/// Keeps the node served until kube-proxy does. Only then does it succeed, so `cleanup` can follow.
+pub async fn run_until_kube_proxy(mut config: Config) -> Result<()> {
+    if crate::datapath::pinned_version(&config.pin_dir)?.is_none() {
+        tracing::info!("nothing is pinned on this node, so there is nothing to wait for");
+        return Ok(());
+    }
+    let kube_proxy = KubeProxy::at(config.metrics_address.take().context(
+        "--until-kube-proxy reads kube-proxy's metrics, but metricsBindAddress turns them off",
+    )?);
+    // kube-proxy would exit on finding its port taken.
+    config.healthz_address.take_if(|_| config.bind_hard_fail);
+    tokio::select! {
+        stopped = run(config) => {
+            stopped?;
+            bail!("stopped before kube-proxy had taken over")
+        }
+        () = kube_proxy.await_sync() => Ok(()),
+    }
+}
+
 /// Sets the kernel parameters that kube-proxy sets, and nothing else.
 pub fn init_only(config: &Config) {
     host::tune(config);
     host::tune_conntrack(&config.conntrack);
-}
-
-/// Removes everything that an agent with this pin dir has put in the kernel.
-pub fn cleanup(config: &Config) -> Result<()> {
-    let pins = claim_pins(config)?;
-    let handed_over = match datapath::pinned_version(pins.path()) {
-        Ok(None) => Ok(()),
-        Ok(Some(1)) => Layout1::open(pins.path()).and_then(|earlier| earlier.hand_over(None)),
-        _ => match Maps::open(pins.path()) {
-            Ok(maps) => {
-                maps.require_node_namespace()
-                    .context("run cleanup on the node, or in a pod with `hostNetwork: true`")?;
-                handover::leave_node(&maps)
-            }
-            Err(error) => Err(error),
-        },
-    };
-    // Pins that this build can't read are removed all the same.
-    if let Err(error) = handed_over {
-        tracing::warn!("open connections may break: {error:#}");
-    }
-    attach::detach_all(&pins)?;
-    nftables::remove_all(&pins)?;
-    pins.clear()?;
-    iptables::remove_forward_accept()
-}
-
-fn every(period: Duration) -> Interval {
-    let mut interval = tokio::time::interval(period);
-    interval.set_missed_tick_behavior(MissedTickBehavior::Delay);
-    interval
-}
-
-fn claim_pins(config: &Config) -> Result<PinDir> {
-    host::check_fitness()?;
-    PinDir::claim(&config.pin_dir)
-}
-
-async fn receive(events: &mut mpsc::Receiver<Event>, model: &mut Model) -> Result<()> {
-    let mut batch = Vec::new();
-    if events.recv_many(&mut batch, EVENTS_AT_ONCE).await == 0 {
-        bail!("the source of Services has stopped");
-    }
-    batch.into_iter().for_each(|event| model.apply(event));
-    Ok(())
-}
-
-fn stop_request(config: &Config) -> Result<impl Future<Output = &'static str> + use<>> {
-    let (mut terminate, mut interrupt) = (
-        signal(SignalKind::terminate())?,
-        signal(SignalKind::interrupt())?,
-    );
-    let file_changed = config.file_changed();
-    Ok(async move {
-        tokio::select! {
-            _ = terminate.recv() => "stopping on SIGTERM",
-            _ = interrupt.recv() => "stopping on SIGINT",
-            () = file_changed => "stopping, to be restarted with the changed configuration file",
-        }
-    })
 }
 
 struct Agent {

@@ -4,11 +4,10 @@ use std::net::IpAddr;
 
 use anyhow::Result;
 
-use super::route;
 use crate::datapath::Maps;
 use crate::model::Printable;
-use crate::network::Network;
 use crate::network::netlink::Netlink;
+use crate::network::{Network, route};
 
 /// The devices of the network namespace that this process is in.
 pub struct Devices {

@@ -9,8 +9,8 @@ mod connections;
 mod devices;
 mod explain;
 mod flows;
+mod observation;
 mod output;
-mod route;
 mod selector;
 mod services;
 mod status;
@@ -25,8 +25,8 @@ use clap::{CommandFactory, Parser, Subcommand};
 use self::access::{open_maps, require_root};
 use self::output::Output;
 use self::selector::Selector;
-use crate::agent;
 use crate::config::{Config, Flags};
+use crate::{admin, agent};
 
 /// A Kubernetes service proxy on eBPF. With no command, it runs the agent.
 #[derive(Parser)]
@@ -42,7 +42,7 @@ const SELECTOR_HELP: &str = "[NAMESPACE/]NAME[:PORT], or IP[:PORT]";
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Show the agent, the three paths, table use, drops and ejected nodes
+    /// Show the agent, the three paths, table use, drops and ejected nodes; or what --observe has found
     Status {
         #[command(flatten)]
         output: Output,
@@ -92,6 +92,9 @@ pub enum Command {
     },
     /// Remove everything that the agent put in the kernel
     Cleanup,
+    /// Wait for a signal. It keeps a pod alive once the pod's node is clean
+    #[command(hide = true)]
+    Pause,
     /// Print a shell's completion script
     Completions { shell: clap_complete::Shell },
 }
@@ -100,7 +103,12 @@ impl Command {
     pub fn run(self, flags: &Flags) -> Result<()> {
         let pin_dir = &flags.pin_dir;
         match self {
-            Self::Status { output } => output.show(&status::read(pin_dir)?),
+            Self::Status { output } => match status::read(pin_dir) {
+                Ok(status) => output.show(&status),
+                // An observer pins nothing.
+                Err(error) => output.show(&admin::ask_observer().or(Err(error))?),
+            },
+            Self::Pause => agent::block_on(agent::pause()),
             Self::Services { service, output } => {
                 output.show(&services::read(&open_maps(pin_dir)?, service.as_ref())?)
             }

@@ -1,6 +1,7 @@
 //! The agent's command line.
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches, ValueEnum};
 use ipnet::IpNet;
@@ -80,6 +81,26 @@ pub struct Flags {
     /// Log the kernel programs' decisions; slow, for debugging
     #[arg(long)]
     pub datapath_log: bool,
+
+    /// Also answer /readyz and /livez on this port of 127.0.0.1, which kube-proxy can't be holding
+    #[arg(long, value_name = "PORT", value_parser = clap::value_parser!(u16).range(1..))]
+    pub probe_port: Option<u16>,
+
+    /// Change nothing: compare kube-proxy's connections with what this proxy would do
+    #[arg(long, conflicts_with = "until_kube_proxy")]
+    pub observe: bool,
+
+    /// How far kube-proxy and --observe may be apart in hearing of a change
+    #[arg(long, value_name = "DURATION", default_value = "1m", value_parser = values::duration)]
+    pub observe_grace: Duration,
+
+    /// The metrics port of --observe, which leaves the usual one to kube-proxy
+    #[arg(long, value_name = "PORT", default_value_t = 10269)]
+    pub observe_metrics_port: u16,
+
+    /// Serve only until kube-proxy has written its rules, and then exit
+    #[arg(long)]
+    pub until_kube_proxy: bool,
 
     /// Remove everything that the agent put in the kernel, and exit
     #[arg(long, value_name = "BOOL", action = ArgAction::Set, num_args = 0..=1, require_equals = true,

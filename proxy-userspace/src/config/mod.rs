@@ -40,6 +40,8 @@ pub struct Config {
     pub healthz_address: Option<SocketAddr>,
     pub metrics_address: Option<SocketAddr>,
     pub bind_hard_fail: bool,
+    /// A second health port, on loopback, for the kubelet.
+    pub probe_port: Option<u16>,
     /// The kube-proxy mode whose defaults were taken.
     pub mode: Mode,
     /// kube-proxy's nftables mode drops unallocated ServiceCIDR addresses and leaves iptables'
@@ -80,9 +82,18 @@ pub struct Config {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Action {
     Run,
+    RunUntilKubeProxy,
+    Observe(Observe),
     Cleanup,
     InitOnly,
     WriteConfig(PathBuf),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Observe {
+    /// How far kube-proxy and the observer may be apart in hearing of a change.
+    pub grace: Duration,
+    pub metrics_port: u16,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -11,7 +11,7 @@ use super::settings::Settings;
 use super::values::{self, boolean, count, duration, text};
 use super::{
     Action, ApiConfig, Config, Conntrack, DetectLocal, Flags, MAX_MESH_PORTS, Mode,
-    NodePortAddresses, SourceConfig, TcLb,
+    NodePortAddresses, Observe, SourceConfig, TcLb,
 };
 use crate::logging::{LogFormat, Logging};
 
@@ -86,6 +86,7 @@ impl Config {
             conntrack: conntrack(settings)?,
             oom_score_adj: oom_score_adj(settings)?,
             logging: logging(settings)?,
+            probe_port: flags.probe_port,
             cgroup_root: flags.cgroup_root.clone(),
             pin_dir: flags.pin_dir.clone(),
             socket_lb: flags.socket_lb,
@@ -110,6 +111,11 @@ fn action(flags: &Flags) -> Action {
         Some(path) => Action::WriteConfig(path.clone()),
         None if flags.cleanup => Action::Cleanup,
         None if flags.init_only => Action::InitOnly,
+        None if flags.until_kube_proxy => Action::RunUntilKubeProxy,
+        None if flags.observe => Action::Observe(Observe {
+            grace: flags.observe_grace,
+            metrics_port: flags.observe_metrics_port,
+        }),
         None => Action::Run,
     }
 }

@@ -8,7 +8,7 @@ mod listener;
 #[cfg(test)]
 mod tests;
 
-use std::net::SocketAddr;
+use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
@@ -67,7 +67,8 @@ pub fn serve(config: &Config, health: &Arc<Health>, metrics: &Arc<Metrics>) -> R
             .transpose();
         socket.with_context(|| format!("can't listen on {address}"))
     };
-    if let Some(address) = config.healthz_address {
+    let probe_address = (config.probe_port).map(|port| (Ipv4Addr::LOCALHOST, port).into());
+    for address in config.healthz_address.into_iter().chain(probe_address) {
         let (health, metrics) = (health.clone(), metrics.clone());
         let answer = move |path: &str| std::future::ready(health_route(path, &health, &metrics));
         listeners.push(Listener::start(

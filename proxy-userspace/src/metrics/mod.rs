@@ -2,6 +2,7 @@
 //! ours under `ebpf_proxy_`.
 
 mod api;
+mod observed;
 mod registrar;
 mod scraped;
 mod sync;
@@ -14,6 +15,7 @@ use std::time::SystemTime;
 use prometheus::{IntCounter, IntCounterVec, IntGauge, TextEncoder};
 
 pub use api::ApiMetrics;
+pub use observed::ObservedMetrics;
 use registrar::Registrar;
 pub use scraped::{KernelStats, TableUse};
 pub use sync::{SyncKind, SyncMetrics};
@@ -87,6 +89,11 @@ impl Metrics {
             started,
             kernel: OnceLock::new(),
         })
+    }
+
+    /// Adds the series of `--observe`. Call it once.
+    pub fn observed(&self) -> ObservedMetrics {
+        ObservedMetrics::new(&self.registry)
     }
 
     pub fn node_checked(&self, result: &'static str) {

@@ -112,6 +112,9 @@ fn the_kernel_is_read_at_each_scrape_and_every_metric_is_documented() {
     metrics.api.contact();
     metrics.api.request("api:6443", None, Duration::ZERO);
     metrics.repaired("entry", 1);
+    let observed = metrics.observed();
+    observed.count_different("backend", 1);
+    observed.count_skipped("settling", 1);
     metrics.sync.queued(Changes::default());
     metrics.sync.finished(SyncKind::Full, Duration::ZERO);
     for line in metrics

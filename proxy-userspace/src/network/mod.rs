@@ -2,6 +2,7 @@
 
 pub mod netlink;
 mod read;
+pub mod route;
 #[cfg(test)]
 mod tests;
 

@@ -14,7 +14,7 @@ use netlink_sys::protocols::{NETLINK_NETFILTER, NETLINK_ROUTE};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::socket::{setsockopt, sockopt};
 
-const HEADER_LEN: usize = 16;
+pub const HEADER_LEN: usize = 16;
 /// A dump starts again this often if what it lists keeps changing.
 const DUMP_TRIES: usize = 20;
 

@@ -10,10 +10,10 @@ use super::cluster::Cluster;
 use super::finding::Finding;
 use crate::cli::devices::Devices;
 use crate::cli::output::some_of;
-use crate::cli::route;
 use crate::config::Config;
 use crate::datapath::Maps;
 use crate::model::{Family, PerFamily};
+use crate::network::route;
 
 /// Each family in use, with one of its ClusterIPs if any is known.
 pub type Families = [(Family, Option<IpAddr>)];

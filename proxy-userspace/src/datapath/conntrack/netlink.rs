@@ -269,7 +269,7 @@ fn translation(kind: u16, (ip, port): (Ip, u16)) -> Vec<u8> {
     )
 }
 
-fn read_entry(attributes: &[u8]) -> Option<Entry> {
+pub(super) fn read_entry(attributes: &[u8]) -> Option<Entry> {
     let number = |kind| array(attributes, kind).map_or(0, u32::from_be_bytes);
     let tcp =
         attribute(attributes, CTA_PROTOINFO).and_then(|info| attribute(info, CTA_PROTOINFO_TCP));

@@ -19,7 +19,7 @@ pub fn turn_on(pins: &PinDir) -> Result<()> {
     let turn_on = || {
         if fs::read_to_string(PARAMETER)?.trim() == "0" {
             fs::create_dir_all(marker(pins))?;
-            fs::write(PARAMETER, "1")?;
+            fs::write(PARAMETER, "1").inspect_err(|_| disown(pins))?;
         }
         std::io::Result::Ok(())
     };

@@ -38,7 +38,7 @@ pub use audit::{Audited, Checksums};
 pub use cache::{Cache, Store};
 pub use capacity::Shortfall;
 pub use forecast::Forecast;
-pub use rows::{node_id, service_port_id};
+pub use rows::{frontend_row, node_id, service_port_id};
 pub use tables::Tables;
 
 use self::cache::{UnpaddedName, Value};

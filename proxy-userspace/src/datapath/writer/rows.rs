@@ -183,7 +183,7 @@ impl PortRows {
     }
 }
 
-fn frontend_row(
+pub fn frontend_row(
     id: ServicePortId,
     port: &PortPlan,
     frontend: &plan::Frontend,

@@ -3,10 +3,10 @@
 use std::net::IpAddr;
 
 use netlink_packet_route::neighbour::NeighbourMessage;
-use netlink_packet_route::route::{RouteAttribute, RouteMessage};
+use netlink_packet_route::route::{RouteAttribute, RouteHeader, RouteMessage, RouteType};
 use netlink_packet_route::{AddressFamily, RouteNetlinkMessage};
 
-use crate::network::netlink::{Netlink, attribute, number};
+use super::netlink::{Netlink, attribute, number};
 
 const RTA_VIA: u16 = 18;
 const NDA_MASTER: u16 = 9;
@@ -16,6 +16,8 @@ const HEADER_LEN: usize = 12;
 pub struct Route {
     pub device: u32,
     pub has_gateway: bool,
+    /// The address is one of the node's own.
+    pub is_local: bool,
 }
 
 /// `None` if there is no route, or one that discards.
@@ -38,6 +40,7 @@ pub fn lookup(netlink: &mut Netlink, ip: IpAddr) -> Option<Route> {
         has_gateway: [libc::RTA_GATEWAY, RTA_VIA]
             .iter()
             .any(|kind| attribute(attributes, *kind).is_some()),
+        is_local: RouteHeader::parse(&answer).is_ok_and(|header| header.kind == RouteType::Local),
     })
 }
 
