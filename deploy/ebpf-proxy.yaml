@@ -55,6 +55,7 @@ spec:
   selector:
     matchLabels:
       app.kubernetes.io/name: ebpf-proxy
+  minReadySeconds: 0
   updateStrategy:
     type: RollingUpdate
     rollingUpdate:
@@ -66,6 +67,7 @@ spec:
     metadata:
       labels:
         app.kubernetes.io/name: ebpf-proxy
+        ebpf-proxy/mode: serve
     spec:
       serviceAccountName: ebpf-proxy
       priorityClassName: "system-node-critical"
@@ -73,10 +75,10 @@ spec:
       hostNetwork: true
       dnsPolicy: Default
       enableServiceLinks: false
-      nodeSelector:
-        kubernetes.io/os: linux
       tolerations:
         - operator: Exists
+      nodeSelector:
+        kubernetes.io/os: linux
       containers:
         - name: ebpf-proxy
           image: "localhost/ebpf-proxy:0.2.0"
@@ -86,29 +88,12 @@ spec:
             - --hostname-override=$(NODE_NAME)
             - --socket-lb=all
             - --tc-lb=on
+            - --probe-port=10266
           env:
             - name: NODE_NAME
               valueFrom:
                 fieldRef:
                   fieldPath: spec.nodeName
-          ports:
-            - name: health
-              containerPort: 10256
-            - name: metrics
-              containerPort: 10249
-          readinessProbe:
-            httpGet:
-              path: /readyz
-              port: health
-            periodSeconds: 5
-            timeoutSeconds: 3
-          livenessProbe:
-            httpGet:
-              path: /livez
-              port: health
-            periodSeconds: 10
-            timeoutSeconds: 5
-            failureThreshold: 12
           resources:
             requests:
               cpu: 50m
@@ -120,13 +105,27 @@ spec:
             - name: config
               mountPath: /var/lib/kube-proxy
               readOnly: true
-            # If the node has no bpffs, the agent mounts one, and it must outlive the pod.
+            # If the node has no bpffs, a privileged agent mounts one, and it must outlive the pod.
             - name: bpffs
               mountPath: /sys/fs/bpf
               mountPropagation: Bidirectional
             # The node's whole tree: a container may otherwise see only its own part.
             - name: cgroups
               mountPath: /sys/fs/cgroup
+          ports:
+            - name: health
+              containerPort: 10256
+            - name: metrics
+              containerPort: 10249
+          readinessProbe:
+            httpGet: {host: 127.0.0.1, port: 10266, path: /readyz}
+            periodSeconds: 5
+            timeoutSeconds: 3
+          livenessProbe:
+            httpGet: {host: 127.0.0.1, port: 10266, path: /livez}
+            periodSeconds: 10
+            timeoutSeconds: 5
+            failureThreshold: 12
       volumes:
         - name: config
           configMap:

@@ -1,8 +1,15 @@
+# observe: change nothing, and compare kube-proxy's connections with what the agent would do.
+# serve:   take the traffic.
+# remove:  hand each node's open connections to kube-proxy, and clean the node.
+mode: serve
+
 image:
   # The name that `cargo xtask dist` gives the image.
   repository: localhost/ebpf-proxy
   # Defaults to the chart's appVersion.
   tag: ""
+  # For example sha256:0123…. It is used in place of the tag.
+  digest: ""
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
@@ -29,11 +36,19 @@ tcLB: "on"
 extraArgs: []
 extraEnv: []
 
-# Where probes and Prometheus connect. Keep them equal to the ports of
-# healthzBindAddress and metricsBindAddress.
 ports:
+  # Keep these two equal to the ports of healthzBindAddress and metricsBindAddress.
   health: 10256
   metrics: 10249
+  # The kubelet's probes, on 127.0.0.1. They work while kube-proxy holds the health port.
+  probe: 10266
+  # Metrics in observe mode, which leaves the other two ports to kube-proxy.
+  observeMetrics: 10269
+
+# The manual lists the capabilities that do in place of privilege.
+securityContext:
+  privileged: true
+  readOnlyRootFilesystem: true
 
 # No memory limit: the kernel charges the BPF maps to the pod that made them.
 resources:
@@ -43,6 +58,20 @@ resources:
 
 # Traffic keeps flowing while an agent restarts, but changes wait for it.
 maxUnavailable: 10%
+# The DaemonSet's whole updateStrategy, in place of maxUnavailable. For example: {type: OnDelete}
+updateStrategy: {}
+# How long a new agent must stay Ready before the next node is updated.
+minReadySeconds: 0
+
+# For remove mode, which `helm uninstall` also goes through.
+remove:
+  # Clean a node only once kube-proxy has written its rules there. Turn it off if another proxy takes over.
+  waitForKubeProxy: true
+  # `helm uninstall` gives up once no further node has become clean for this long.
+  patienceSeconds: 90
+  # Every node that has ever run the agent needs cleaning, so the selectors below don't apply.
+  nodeSelector: {}
+  affinity: {}
 
 nodeSelector:
   kubernetes.io/os: linux

@@ -18,9 +18,9 @@ spec:
   podMetricsEndpoints:
     - port: metrics
       relabelings:
-        # The job that kube-proxy's dashboards and alerts select.
+        # The job that kube-proxy's dashboards and alerts select, unless kube-proxy still has it.
         - targetLabel: job
-          replacement: kube-proxy
+          replacement: {{ eq (include "ebpf-proxy.mode" .) "observe" | ternary "ebpf-proxy-observe" "kube-proxy" }}
         - targetLabel: instance
           sourceLabels: [__meta_kubernetes_pod_node_name]
 {{- end }}

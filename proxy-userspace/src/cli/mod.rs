@@ -15,6 +15,7 @@ mod selector;
 mod services;
 mod status;
 mod trace;
+mod uninstall;
 
 use std::io::Write;
 use std::net::IpAddr;
@@ -92,6 +93,9 @@ pub enum Command {
     },
     /// Remove everything that the agent put in the kernel
     Cleanup,
+    /// Have the chart's DaemonSet clean every node. `helm uninstall` runs this first
+    #[command(hide = true)]
+    Uninstall(uninstall::Options),
     /// Wait for a signal. It keeps a pod alive once the pod's node is clean
     #[command(hide = true)]
     Pause,
@@ -108,6 +112,9 @@ impl Command {
                 // An observer pins nothing.
                 Err(error) => output.show(&admin::ask_observer().or(Err(error))?),
             },
+            Self::Uninstall(options) => {
+                agent::block_on(uninstall::run(&Config::resolve_nameless(flags)?, options))
+            }
             Self::Pause => agent::block_on(agent::pause()),
             Self::Services { service, output } => {
                 output.show(&services::read(&open_maps(pin_dir)?, service.as_ref())?)

@@ -12,6 +12,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use tokio::sync::mpsc;
 
+pub use self::api::Requests;
 pub use self::manifests::manifest_warnings;
 use crate::config::{Config, SourceConfig};
 use crate::metrics::Metrics;

@@ -147,7 +147,7 @@ impl Connection {
         })
     }
 
-    async fn client(&mut self) -> Result<Client> {
+    pub(super) async fn client(&mut self) -> Result<Client> {
         if let Some(client) = &self.client {
             return Ok(client.clone());
         }

@@ -6,6 +6,7 @@
 
 mod connection;
 mod failure;
+mod requests;
 mod stream;
 #[cfg(test)]
 mod tests;
@@ -23,6 +24,7 @@ use tokio::time::{sleep, timeout};
 
 pub use connection::Cluster;
 use connection::Connection;
+pub use requests::Requests;
 use stream::{ListPart, ListReader};
 pub use version::server_version;
 use watcher::{Selection, Watcher};
