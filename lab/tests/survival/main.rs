@@ -1,6 +1,7 @@
 //! The agent does the right thing under each fault of `cargo xtask chaos`, and under each
 //! scheduler. How fast it does so is for that command to measure.
 
+mod handover;
 mod schedulers;
 mod trial;
 
@@ -26,7 +27,11 @@ fn main() -> ExitCode {
     let faults = faults::ALL
         .iter()
         .map(|fault| trial(format!("faults::{}", fault.name), || survives(fault)));
-    let trials = faults.chain(schedulers::trials()).collect();
+    let handover = trial(
+        "handover::udp_is_served_at_every_step".into(),
+        handover::udp_is_served_at_every_step,
+    );
+    let trials = (faults.chain([handover]).chain(schedulers::trials())).collect();
     libtest_mimic::run(&arguments, trials).exit_code()
 }
 

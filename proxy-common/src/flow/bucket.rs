@@ -171,6 +171,15 @@ impl Bucket {
             .or_else(|| (0..ways).find(|&way| has_ended(&self.flows[way])))
     }
 
+    /// Ends each flow that `keep`, which may also change it, returns false for.
+    pub fn retain(&mut self, mut keep: impl FnMut(&mut Flow) -> bool) {
+        for way in 0..WAYS {
+            if !self.is_free(way) && !keep(&mut self.flows[way]) {
+                self.end(way);
+            }
+        }
+    }
+
     /// Every flow, including those that have expired.
     pub fn iter(&self) -> impl Iterator<Item = &Flow> {
         (0..WAYS)

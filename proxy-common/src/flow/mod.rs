@@ -52,7 +52,8 @@ stored! { 104,
         pub ownership: u8,
         /// Set while the flow counts in `loads`.
         pub counted: u8,
-        /// The flow is closed, and its client has connected again from the same port.
+        /// It has only its replies. Its client has connected again from the same port, or
+        /// it is being handed to conntrack.
         pub superseded: u8,
     }
 }

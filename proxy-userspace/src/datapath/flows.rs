@@ -1,4 +1,4 @@
-//! The tc path's flow table, read and emptied under the locks that the programs take.
+//! The tc path's flow table, read and changed under the locks that the programs take.
 
 use std::io;
 use std::sync::Arc;
@@ -33,11 +33,15 @@ impl FlowTable {
         Ok(bucket)
     }
 
-    pub(super) fn empty(&self, index: u32) -> io::Result<()> {
-        (self.0).put_as(
-            Access::Locked,
-            bytes_of(&index),
-            bytes_of(&Bucket::default()),
-        )
+    /// What a program does to the bucket meanwhile is undone.
+    pub(super) fn change<T>(
+        &self,
+        index: u32,
+        change: impl FnOnce(&mut Bucket) -> T,
+    ) -> io::Result<T> {
+        let mut bucket = self.get(index)?;
+        let result = change(&mut bucket);
+        (self.0).put_as(Access::Locked, bytes_of(&index), bytes_of(&bucket))?;
+        Ok(result)
     }
 }

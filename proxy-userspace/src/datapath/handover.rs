@@ -8,28 +8,34 @@ use std::{io, thread};
 
 use anyhow::{Context, Result};
 use bytemuck::Pod;
-use proxy_common::flow::{Flow, Form};
+use proxy_common::flow::{Flow, Form, Insertion, Timeouts, WAYS};
 use proxy_common::net::{TCP, Tuple};
 use proxy_common::node::Signal;
 use proxy_common::service::{Member, MemberKey, ServicePortId};
 use proxy_common::time::SECOND;
 
-use super::conntrack::{Conntrack, Markers, Marking, Translation};
+use super::conntrack::{Conntrack, Established, Markers, Marking, Translation, Zone};
 use super::{FlowTable, Map, Maps, Signals};
 
 /// How long a handshake that is under way may take to be answered.
 const HANDSHAKE_PATIENCE: Duration = Duration::from_secs(1);
-/// A packet can make a new entry between the removal of the old one and the insertion.
-const INSERT_TRIES: usize = 3;
+/// A packet that was crossing the node at a change has left it after this long.
+const IN_TRANSIT: Duration = Duration::from_millis(10);
+/// Where a [`detour`] leads. No Service has this port.
+const DETOUR_PORT: u16 = 0;
+/// No packet is in this zone, so replies don't find a detour's entry.
+const DETOUR_ZONE: Zone = Zone::OfReplies(0xebf0);
 
 /// Leaves the node to another proxy. Afterwards the programs translate nothing, so they
 /// can be detached in any order.
 pub fn leave_node(maps: &Maps) -> Result<()> {
+    // First, since a UDP flow that finds its Service gone ends.
+    let drained = drain(&maps.flow_table(), maps);
     // In this order: with `services` empty, the other two would have packets refused.
     clear(&maps.cluster_ips)?;
     clear(&maps.ranges)?;
     clear(&maps.services)?;
-    drain(&maps.flow_table(), maps)
+    drained
 }
 
 /// Empties `table`. The tc path opens no flow until the [`Signal::Draining`] lease ends.
@@ -49,21 +55,123 @@ pub(super) fn drain(table: &FlowTable, maps: &Maps) -> Result<()> {
     }
 
     let mut handover = Handover::begin(signals, &maps.members, Some(Markers::new(maps)))?;
-    for index in buckets {
+    // TCP is held until its flow has moved, so it goes first.
+    for &index in &buckets {
         handover.renew_leases()?;
-        let mut flows: Vec<_> = table.get(index)?.iter().copied().collect();
-        flows.retain(|flow| !flow.is_expired(super::now(), &timeouts));
-        // A direct connection's own tuple is free only once the Service's flow has left it.
-        flows.sort_by_key(|flow| flow.service_port == ServicePortId::NONE);
-        for flow in &flows {
-            if handover.is_worth_moving(flow)? {
-                let translated = flow.request(Form::Translated);
-                handover.move_flow(flow, &translated, None, flow.timeout(&timeouts));
+        let (mut tcp, mut udp) = (Vec::new(), Vec::new());
+        for flow in table.get(index)?.iter() {
+            // An agent that was killed may have left a detour.
+            if !flow.is_expired(super::now(), &timeouts)
+                && flow.backend_port != DETOUR_PORT
+                && handover.is_worth_moving(flow)?
+            {
+                (if flow.protocol == TCP {
+                    &mut tcp
+                } else {
+                    &mut udp
+                })
+                .push(*flow);
             }
         }
-        table.empty(index)?;
+        tcp.sort_by_key(is_direct);
+        for flow in &tcp {
+            let translated = flow.request(Form::Translated);
+            handover.move_flow(flow, &translated, None, flow.timeout(&timeouts));
+        }
+        table.change(index, |bucket| {
+            bucket.retain(|flow| {
+                flow.superseded = 0;
+                udp.iter().any(|kept| is_same(kept, flow))
+            });
+        })?;
+    }
+    for _ in 0..WAYS {
+        buckets = move_a_udp_flow_each(table, &buckets, &mut handover, &timeouts)?;
     }
     handover.finish()
+}
+
+/// A direct connection's own tuple is free only once the Service's flow has left it, so
+/// it moves after that one.
+fn is_direct(flow: &Flow) -> bool {
+    flow.service_port == ServicePortId::NONE
+}
+
+fn is_same(one: &Flow, other: &Flow) -> bool {
+    one.request(Form::Translated) == other.request(Form::Translated)
+}
+
+/// Takes the requests of `flow` to its own frontend, at a port that conntrack leads on to
+/// the backend.
+fn detour(flow: &Flow, epoch: u32) -> Flow {
+    Flow {
+        service_port: ServicePortId::NONE,
+        backend: flow.frontend,
+        backend_port: DETOUR_PORT,
+        translated_port: flow.client_port,
+        epoch,
+        counted: 0,
+        ..*flow
+    }
+}
+
+/// Moves one flow out of each of `buckets`, and returns those that had one.
+///
+/// A datagram isn't sent again, so it can't be held. Conntrack's old entry for a flow and its
+/// new one have the same reply, so they can't both exist. And a request that met the wrong
+/// one would get another source port, or another backend. So while the entry is replaced,
+/// requests take a [`detour`] that needs neither. Replies find their way through either.
+fn move_a_udp_flow_each(
+    table: &FlowTable,
+    buckets: &[u32],
+    handover: &mut Handover,
+    timeouts: &Timeouts,
+) -> Result<Vec<u32>> {
+    let (epoch, mut moving) = (handover.signals.epoch()?, Vec::new());
+    for &index in buckets {
+        handover.renew_leases()?;
+        let Some(flow) = table.get(index)?.iter().copied().min_by_key(is_direct) else {
+            continue;
+        };
+        let detour = detour(&flow, epoch);
+        // Without conntrack zones, or a free place in the bucket, the flow moves all the same.
+        if handover.open_detour(&flow, &detour).is_ok() {
+            table.change(index, |bucket| {
+                let mut diverted = *bucket;
+                diverted.retain(|other| {
+                    other.superseded |= u8::from(is_same(other, &flow));
+                    true
+                });
+                if diverted.insert(&detour) == Insertion::Inserted {
+                    *bucket = diverted;
+                }
+            })?;
+        }
+        moving.push((index, flow, detour));
+    }
+    if moving.is_empty() {
+        return Ok(Vec::new());
+    }
+
+    thread::sleep(IN_TRANSIT);
+    for (_, flow, _) in &moving {
+        handover.renew_leases()?;
+        let translated = flow.request(Form::Translated);
+        handover.move_flow(flow, &translated, None, flow.timeout(timeouts));
+    }
+    thread::sleep(IN_TRANSIT);
+    for (index, flow, detour) in &moving {
+        handover.renew_leases()?;
+        table.change(*index, |bucket| {
+            bucket.retain(|other| !is_same(other, flow) && !is_same(other, detour));
+        })?;
+    }
+    thread::sleep(IN_TRANSIT);
+    for (_, _, detour) in &moving {
+        handover.renew_leases()?;
+        (handover.conntrack).remove(&detour.request(Form::Translated))?;
+    }
+    Ok(moving.into_iter().map(|(index, ..)| index).collect())
 }
 
 /// Whether this is a TCP handshake that has only just begun.
@@ -77,7 +185,7 @@ pub(super) fn await_handshakes(
     let deadline = Instant::now() + HANDSHAKE_PATIENCE;
     // Each check follows a pause, in which programs that missed the lease have finished.
     loop {
-        thread::sleep(Duration::from_millis(10));
+        thread::sleep(IN_TRANSIT);
         if !any_under_way()? || Instant::now() >= deadline {
             return Ok(());
         }
@@ -85,8 +193,7 @@ pub(super) fn await_handshakes(
 }
 
 /// While this lasts, the programs drop the packets of the TCP flows that they still have, and
-/// TCP sends them again. A datagram isn't sent again, so none is held: for a moment both
-/// tables have its flow, and a reply finds its way through either.
+/// TCP sends them again.
 pub(super) struct Handover<'a> {
     pub conntrack: Conntrack,
     signals: Signals,
@@ -144,46 +251,42 @@ impl<'a> Handover<'a> {
         leaves_as: Option<Tuple>,
         millis: u32,
     ) {
-        let original = flow.request(Form::Original);
-        let moved = self.conntrack.take(known_as).and_then(|old| {
-            // The CNI may have masqueraded it.
-            let onward = old.filter(|old| old.flow.original == *known_as);
-            let translated = leaves_as
-                .or(onward.map(|old| old.flow.translated))
-                .unwrap_or(*known_as);
-            let mark = old.map_or(0, |old| old.mark);
-            self.insert(
-                &Translation {
-                    original,
-                    translated,
-                },
-                mark,
-                millis,
-            )
+        let moved = self.successor(flow, known_as).and_then(|mut new| {
+            new.flow.translated = leaves_as.unwrap_or(new.flow.translated);
+            new.seconds = millis / SECOND;
+            self.replace(*known_as, &new)
         });
         self.note(moved);
     }
 
-    pub fn insert(&mut self, flow: &Translation, mark: u32, millis: u32) -> io::Result<()> {
+    /// An entry that does what the programs and the entry `known_as` now do between them.
+    fn successor(&mut self, flow: &Flow, known_as: &Tuple) -> io::Result<Established> {
+        let old = self.conntrack.find(known_as)?;
+        // The CNI may have masqueraded it.
+        let onward = old.filter(|old| old.flow.original == *known_as);
+        Ok(Established {
+            flow: Translation {
+                original: flow.request(Form::Original),
+                translated: onward.map_or(*known_as, |old| old.flow.translated),
+            },
+            mark: old.map_or(0, |old| old.mark),
+            seconds: Timeouts::KUBE_PROXY.udp_stream,
+        })
+    }
+
+    fn open_detour(&mut self, flow: &Flow, detour: &Flow) -> io::Result<()> {
+        let mut entry = self.successor(flow, &flow.request(Form::Translated))?;
+        entry.flow.original = detour.request(Form::Translated);
+        self.conntrack.replace(None, &entry, DETOUR_ZONE)
+    }
+
+    pub fn replace(&mut self, known_as: Tuple, connection: &Established) -> io::Result<()> {
         if let Some(marking) = &self.marking
-            && flow.original.protocol != TCP
+            && connection.flow.original.protocol != TCP
         {
-            marking.mark(&flow.original);
+            marking.mark(&connection.flow.original);
         }
-        for _ in 1..INSERT_TRIES {
-            match self
-                .conntrack
-                .insert_established(flow, mark, millis / SECOND)
-            {
-                Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
-                    self.conntrack.take(&flow.original)?;
-                    self.conntrack.take(&flow.translated.reversed())?;
-                }
-                outcome => return outcome,
-            }
-        }
-        self.conntrack
-            .insert_established(flow, mark, millis / SECOND)
+        (self.conntrack).replace(Some(known_as), connection, Zone::Default)
     }
 
     pub fn note(&mut self, moved: io::Result<()>) {

@@ -31,8 +31,12 @@ impl Signals {
         Ok(lease_holds(self.get(signal)?, super::now()))
     }
 
+    pub fn epoch(&self) -> io::Result<u32> {
+        self.get(Signal::Epoch)
+    }
+
     /// Makes each UDP flow of the tc path check its backend on its next packet.
     pub fn advance_epoch(&self) -> io::Result<()> {
-        self.set(Signal::Epoch, self.get(Signal::Epoch)?.wrapping_add(1))
+        self.set(Signal::Epoch, self.epoch()?.wrapping_add(1))
     }
 }

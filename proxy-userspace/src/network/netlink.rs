@@ -18,7 +18,7 @@ pub const HEADER_LEN: usize = 16;
 /// A dump starts again this often if what it lists keeps changing.
 const DUMP_TRIES: usize = 20;
 
-/// A part of an nftables transaction.
+/// One of several requests that are sent together.
 pub struct Message {
     pub kind: u16,
     pub flags: u16,
@@ -84,6 +84,21 @@ impl Netlink {
             answer = Some(payload.to_vec())
         })?;
         Ok(answer)
+    }
+
+    /// Has the kernel carry out `messages` back to back, and returns the result of the last.
+    pub fn request_together(&mut self, messages: &[Message]) -> io::Result<()> {
+        let mut bytes = Vec::new();
+        for (number, message) in (1..).zip(messages) {
+            self.sequence = self.sequence.wrapping_add(1);
+            let acknowledge = if number == messages.len() {
+                NLM_F_ACK
+            } else {
+                0
+            };
+            bytes.extend(self.frame(message.kind, message.flags | acknowledge, &message.payload));
+        }
+        self.send_and_read(&bytes, |_| ()).map(drop)
     }
 
     pub fn dump_encoded(&mut self, kind: u16, query: &[u8]) -> io::Result<Vec<Vec<u8>>> {
@@ -152,10 +167,14 @@ impl Netlink {
         kind: u16,
         flags: u16,
         payload: &[u8],
-        mut visit: impl FnMut(&[u8]),
+        visit: impl FnMut(&[u8]),
     ) -> io::Result<bool> {
         self.sequence = self.sequence.wrapping_add(1);
-        self.socket.send(&self.frame(kind, flags, payload), 0)?;
+        self.send_and_read(&self.frame(kind, flags, payload), visit)
+    }
+
+    fn send_and_read(&self, bytes: &[u8], mut visit: impl FnMut(&[u8])) -> io::Result<bool> {
+        self.socket.send(bytes, 0)?;
         let mut is_whole = true;
         loop {
             let (datagram, _) = self.socket.recv_from_full()?;

@@ -11,6 +11,6 @@ mod worker;
 pub use self::events::new_connections;
 pub use self::frontends::Frontends;
 pub use self::markers::{Markers, Marking};
-pub use self::netlink::{Conntrack, Entry, Translation};
+pub use self::netlink::{Conntrack, Entry, Established, Translation, Zone};
 pub use self::worker::{Chore, Chores};
 pub use super::sysctl::{parameter, usage};

@@ -7,7 +7,7 @@ use std::net::IpAddr;
 use netlink_packet_core::{NLM_F_CREATE, NLM_F_EXCL};
 use proxy_common::net::{Ip, TCP, Tuple};
 
-use crate::network::netlink::{Netlink, attribute, nested, plain};
+use crate::network::netlink::{Message, Netlink, attribute, nested, plain};
 
 const SUBSYSTEM: u16 = 1 << 8;
 const NEW: u16 = SUBSYSTEM;
@@ -35,6 +35,7 @@ const FILTER_BY_PROTOCOL: u32 = 1 << 3;
 
 const CTA_TUPLE_IP: u16 = 1;
 const CTA_TUPLE_PROTO: u16 = 2;
+const CTA_TUPLE_ZONE: u16 = 3;
 /// Each destination's number follows its source's.
 const CTA_IP_V4_SRC: u16 = 1;
 const CTA_IP_V6_SRC: u16 = 3;
@@ -60,6 +61,9 @@ const STATUS_SEEN_REPLY: u32 = 0b10;
 const STATUS_ASSURED: u32 = 0b100;
 /// From here on, both ends have closed or one has reset.
 const TCP_LAST_ACK: u8 = 6;
+
+/// A packet can make a new entry between the removal of the old one and the insertion.
+const INSERT_TRIES: usize = 10;
 
 /// A request before netfilter's NAT, and after it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -96,6 +100,23 @@ impl Entry {
     pub fn is_open(&self) -> bool {
         self.tcp_state.is_none_or(|state| state < TCP_LAST_ACK)
     }
+}
+
+/// Packets find only the entries of their own zone, which is 0 unless a rule sets another.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Zone {
+    Default,
+    /// Requests are in zone 0.
+    OfReplies(u16),
+}
+
+/// A connection that is under way, as it is written to the table.
+#[derive(Clone, Copy, Debug)]
+pub struct Established {
+    pub flow: Translation,
+    pub mark: u32,
+    /// How long it lasts if it stays idle.
+    pub seconds: u32,
 }
 
 pub struct Conntrack(Netlink);
@@ -166,26 +187,39 @@ impl Conntrack {
         Ok(())
     }
 
-    /// Removes the entry that has `tuple` in either direction, and returns it.
-    pub fn take(&mut self, tuple: &Tuple) -> io::Result<Option<Entry>> {
-        let query = message(tuple, &[]);
-        let taken = self.0.request_encoded(GET, 0, &query).and_then(|found| {
-            self.0.request_encoded(DELETE, 0, &query)?;
-            Ok(found.and_then(|payload| read_entry(payload.get(4..)?)))
-        });
-        match taken {
+    /// The entry that has `tuple` in either direction.
+    pub fn find(&mut self, tuple: &Tuple) -> io::Result<Option<Entry>> {
+        match self.0.request_encoded(GET, 0, &message(tuple, &[])) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
-            other => other,
+            found => Ok(found?.and_then(|payload| read_entry(payload.get(4..)?))),
         }
     }
 
-    /// Adds a connection that is under way, and that lasts for `seconds` if it stays idle.
-    pub fn insert_established(
+    /// Removes the entry that has `tuple` in either direction, if there is one.
+    pub fn remove(&mut self, tuple: &Tuple) -> io::Result<()> {
+        match self.0.request_encoded(DELETE, 0, &message(tuple, &[])) {
+            Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error),
+            _ => Ok(()),
+        }
+    }
+
+    /// Adds `connection` in place of the entries that have its tuples, and of the one that
+    /// has the tuple `known_as`.
+    pub fn replace(
         &mut self,
-        flow: &Translation,
-        mark: u32,
-        seconds: u32,
+        known_as: Option<Tuple>,
+        connection: &Established,
+        zone: Zone,
     ) -> io::Result<()> {
+        let Established {
+            flow,
+            mark,
+            seconds,
+        } = connection;
+        let (reply_zone, displaced_reply) = match zone {
+            Zone::Default => (Vec::new(), Some(flow.translated.reversed())),
+            Zone::OfReplies(id) => (plain(CTA_TUPLE_ZONE, &id.to_be_bytes()), None),
+        };
         let tcp = [
             plain(CTA_PROTOINFO_TCP_STATE, &[TCP_ESTABLISHED]),
             plain(CTA_PROTOINFO_TCP_FLAGS_ORIGINAL, &[BE_LIBERAL; 2]),
@@ -193,7 +227,10 @@ impl Conntrack {
         ];
         let mut attributes = vec![
             // The kernel applies the two translations to this.
-            tuple_attribute(CTA_TUPLE_REPLY, &flow.original.reversed()),
+            nested(
+                CTA_TUPLE_REPLY,
+                &[tuple_attributes(&flow.original.reversed()), reply_zone],
+            ),
             translation(CTA_NAT_DST, flow.translated.to()),
             // Given even when it changes nothing, or a clash would be settled with another port.
             translation(CTA_NAT_SRC, flow.translated.from()),
@@ -203,9 +240,24 @@ impl Conntrack {
         if flow.original.protocol == TCP {
             attributes.push(nested(CTA_PROTOINFO, &[nested(CTA_PROTOINFO_TCP, &tcp)]));
         }
-        let create = message(&flow.original, &attributes);
-        self.0
-            .request_encoded(NEW, NLM_F_CREATE | NLM_F_EXCL, &create)?;
+        let displaced = [Some(flow.original), known_as, displaced_reply];
+        let mut messages = Vec::from_iter(displaced.iter().flatten().map(|tuple| Message {
+            kind: DELETE,
+            flags: 0,
+            payload: message(tuple, &[]),
+        }));
+        messages.push(Message {
+            kind: NEW,
+            flags: NLM_F_CREATE | NLM_F_EXCL,
+            payload: message(&flow.original, &attributes),
+        });
+        let mut tries = 1;
+        while let Err(error) = self.0.request_together(&messages) {
+            if error.kind() != io::ErrorKind::AlreadyExists || tries == INSERT_TRIES {
+                return Err(error);
+            }
+            tries += 1;
+        }
         // Kernels disagree on the status that a new entry may be given, but not on an update.
         let status = plain(CTA_STATUS, &STATUS_ESTABLISHED.to_be_bytes());
         self.0
@@ -222,7 +274,7 @@ fn message(request: &Tuple, attributes: &[Vec<u8>]) -> Vec<u8> {
     };
     [
         vec![family as u8, 0, 0, 0],
-        tuple_attribute(CTA_TUPLE_ORIG, request),
+        nested(CTA_TUPLE_ORIG, &[tuple_attributes(request)]),
         attributes.concat(),
     ]
     .concat()
@@ -235,7 +287,7 @@ fn address(v4_kind: u16, v6_kind: u16, ip: Ip) -> Vec<u8> {
     }
 }
 
-fn tuple_attribute(kind: u16, tuple: &Tuple) -> Vec<u8> {
+fn tuple_attributes(tuple: &Tuple) -> Vec<u8> {
     let addresses = [
         address(CTA_IP_V4_SRC, CTA_IP_V6_SRC, tuple.source),
         address(CTA_IP_V4_SRC + 1, CTA_IP_V6_SRC + 1, tuple.destination),
@@ -248,13 +300,11 @@ fn tuple_attribute(kind: u16, tuple: &Tuple) -> Vec<u8> {
             &tuple.destination_port.to_be_bytes(),
         ),
     ];
-    nested(
-        kind,
-        &[
-            nested(CTA_TUPLE_IP, &addresses),
-            nested(CTA_TUPLE_PROTO, &protocol),
-        ],
-    )
+    [
+        nested(CTA_TUPLE_IP, &addresses),
+        nested(CTA_TUPLE_PROTO, &protocol),
+    ]
+    .concat()
 }
 
 /// A range with no maximum is its minimum alone.

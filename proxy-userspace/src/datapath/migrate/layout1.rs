@@ -10,9 +10,9 @@ use proxy_common::net::{Ip, TCP, Tuple};
 use proxy_common::node::Settings;
 use proxy_common::service::{Member, MemberKey, NodeId, ServicePortId};
 use proxy_common::tcp::Tracker;
-use proxy_common::time::Moment;
+use proxy_common::time::{Moment, SECOND};
 
-use crate::datapath::conntrack::{Markers, Translation};
+use crate::datapath::conntrack::{Established, Markers, Translation};
 use crate::datapath::handover::{self, Handover};
 use crate::datapath::{self, Map, Signals, maps};
 
@@ -174,7 +174,7 @@ impl Layout1 {
         if !handover.is_worth_moving(&flow)? {
             // Conntrack has seen it untranslated, and would keep it so.
             if slot.kind == HOST {
-                let _ = handover.conntrack.take(&original);
+                let _ = handover.conntrack.remove(&original);
             }
             return end();
         }
@@ -191,19 +191,19 @@ impl Layout1 {
             OUTGOING => {
                 let moved = handover
                     .conntrack
-                    .take(&original.reversed())
+                    .find(&original.reversed())
                     .and_then(|old| {
                         let own = old.filter(|old| old.flow.translated == original);
-                        let original = own.map_or(original, |old| old.flow.original);
-                        let mark = old.map_or(0, |old| old.mark);
-                        handover.insert(
-                            &Translation {
-                                original,
-                                translated,
-                            },
-                            mark,
-                            millis,
-                        )
+                        let flow = Translation {
+                            original: own.map_or(original, |old| old.flow.original),
+                            translated,
+                        };
+                        let connection = Established {
+                            flow,
+                            mark: old.map_or(0, |old| old.mark),
+                            seconds: millis / SECOND,
+                        };
+                        handover.replace(original.reversed(), &connection)
                     });
                 handover.note(moved);
             }

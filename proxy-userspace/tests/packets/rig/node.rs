@@ -111,7 +111,7 @@ impl Node {
         if have_sent.contains(&true) {
             // Each listing walks the whole machine's table, so only one is made.
             let [mut lister, mut remover] = [(); 2].map(|()| Conntrack::open().unwrap());
-            let remove = |entry: Entry| remover.take(&entry.flow.original).map(drop);
+            let remove = |entry: Entry| remover.remove(&entry.flow.original);
             lister.scan(None, remove).unwrap();
         }
         self.outcomes_before = (Outcome::ALL.iter())
