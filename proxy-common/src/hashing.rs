@@ -1,6 +1,6 @@
 //! Consistent hashing. Each client falls in a bucket, and each bucket belongs to the backend
 //! that scores highest for it. Nodes of every release must agree on that backend, so
-//! [`bucket`] and [`score`] can never change.
+//! [`bucket_with_port`] and [`score`] can never change.
 
 use crate::net::{Ip, mix};
 use crate::service::Set;
@@ -9,7 +9,12 @@ pub const BUCKETS: u32 = 16_381;
 
 #[inline(always)]
 pub fn bucket(client: Ip) -> u32 {
-    (mix(client.hash_with(0)) >> 32) as u32 % BUCKETS
+    bucket_with_port(client, 0)
+}
+
+#[inline(always)]
+pub fn bucket_with_port(client: Ip, port: u16) -> u32 {
+    (mix(client.hash_with(port.into())) >> 32) as u32 % BUCKETS
 }
 
 #[inline(always)]

@@ -52,6 +52,7 @@ coded! {
         RoundRobin = 1 as "round-robin",
         LeastConnection = 2 as "least-connection",
         Maglev = 3 as "maglev",
+        MaglevPort = 4 as "maglev-port",
     }
 }
 
@@ -61,7 +62,7 @@ impl Scheduler {
         const IPVS: [(&str, Scheduler); 4] = [
             ("rr", Scheduler::RoundRobin),
             ("lc", Scheduler::LeastConnection),
-            ("mh", Scheduler::Maglev),
+            ("mh", Scheduler::MaglevPort),
             ("sh", Scheduler::Maglev),
         ];
         let ours = Self::ALL
@@ -70,6 +71,13 @@ impl Scheduler {
         ours.chain(IPVS)
             .find(|(known, _)| known.eq_ignore_ascii_case(name.trim()))
             .map(|(_, scheduler)| scheduler)
+    }
+
+    /// Whether it uses [`hashing`](crate::hashing), and so gives one connection the same
+    /// backend each time that it is asked.
+    #[inline(always)]
+    pub const fn is_hashed(self) -> bool {
+        matches!(self, Self::Maglev | Self::MaglevPort)
     }
 }
 

@@ -26,7 +26,7 @@ pub fn trials() -> Vec<Trial> {
         ),
         (
             "maglev_moves_few_clients",
-            &["--ipvs-scheduler=mh"],
+            &["--ipvs-scheduler=sh"],
             maglev_moves_few_clients,
         ),
     ];

@@ -7,6 +7,7 @@ use aya_ebpf::btf_maps::Array;
 use aya_ebpf::macros::btf_map;
 use proxy_common::hashing::{self, BUCKETS};
 use proxy_common::net::mix;
+use proxy_common::service::Scheduler;
 
 use super::choice::Choice;
 use crate::sys::map::Slots;
@@ -35,8 +36,10 @@ struct Scan {
 /// Sets `decision.backend`. Fails if the agent has just emptied the set.
 #[inline(always)]
 pub fn choose(choice: &mut Choice) -> bool {
+    let (client, port) = choice.decision.tuple.from();
+    let has_port = choice.frontend.scheduler() == Scheduler::MaglevPort;
     let mut scan = Scan {
-        bucket: hashing::bucket(choice.decision.tuple.source),
+        bucket: hashing::bucket_with_port(client, if has_port { port } else { 0 }),
         ..Scan::default()
     };
     if recall_winner(choice, scan.bucket) {

@@ -32,7 +32,7 @@ fn returned_pick(choice: &Choice) -> Option<(Shared<u64>, u64)> {
 #[inline(always)]
 pub fn put_back(choice: &Choice) {
     let would_repeat =
-        choice.frontend.affinity_seconds != 0 || choice.frontend.scheduler() == Scheduler::Maglev;
+        choice.frontend.affinity_seconds != 0 || choice.frontend.scheduler().is_hashed();
     if !would_repeat && let Some((word, set)) = returned_pick(choice) {
         word.store(set << 32 | u64::from(choice.slot));
     }
@@ -60,7 +60,7 @@ subprogram!(
             (_, Scheduler::RoundRobin) => counter(MemberKey::turns(choice.frontend.service_port))
                 .map_or_else(sys::random, |turns| turns.add(1)),
             (_, Scheduler::LeastConnection) => return least_loaded(choice, slots),
-            (_, Scheduler::Maglev) => return hashing::choose(choice),
+            (_, Scheduler::Maglev | Scheduler::MaglevPort) => return hashing::choose(choice),
         };
         (position.checked_rem(slots)).is_some_and(|slot| choice.take_slot(slot))
     }

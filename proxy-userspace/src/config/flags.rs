@@ -57,7 +57,7 @@ pub struct Flags {
     #[arg(long, value_name = "CIDRS", value_delimiter = ',', value_parser = values::cidr)]
     pub external_ip_allowlist: Option<Vec<IpNet>>,
 
-    /// random, round-robin, least-connection or maglev [default: random]
+    /// random, round-robin, least-connection, maglev or maglev-port [default: random]
     #[arg(long, value_name = "NAME")]
     pub scheduler: Option<String>,
 

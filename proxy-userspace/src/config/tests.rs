@@ -168,6 +168,7 @@ fn schedulers() {
         ("", Scheduler::Random, 0),
         ("--proxy-mode ipvs", Scheduler::RoundRobin, 0),
         ("--ipvs-scheduler sh", Scheduler::Maglev, 0),
+        ("--ipvs-scheduler mh", Scheduler::MaglevPort, 0),
         (
             "--ipvs-scheduler sh --scheduler least-connection",
             Scheduler::LeastConnection,

@@ -39,8 +39,8 @@ impl fmt::Display for Notice {
             }
             Self::UnknownScheduler { name, fallback } => write!(
                 f,
-                "scheduler {name:?} is not one of random, round-robin, least-connection and maglev: \
-                 using {fallback}"
+                "scheduler {name:?} is not one of random, round-robin, least-connection, maglev \
+                 and maglev-port: using {fallback}"
             ),
             Self::UnknownDatapath(name) => write!(
                 f,

@@ -304,6 +304,7 @@ fn the_annotation_overrides_the_default_scheduler_if_it_is_known() {
     for (annotation, expected, notices) in [
         (None, Scheduler::RoundRobin, 0),
         (Some("maglev"), Scheduler::Maglev, 0),
+        (Some("maglev-port"), Scheduler::MaglevPort, 0),
         (Some("best"), Scheduler::RoundRobin, 1),
     ] {
         let plan = plan(

@@ -135,6 +135,35 @@ fn maglev_gives_each_client_its_highest_scoring_backend_as_a_large_set_changes()
 }
 
 #[test]
+fn maglev_port_spreads_one_client_by_its_port_alike_on_both_paths() {
+    // The programs cache their results for the larger set.
+    each_case([4, 33], |node, net, count| {
+        let service = Service {
+            scheduler: Scheduler::MaglevPort,
+            ..Service::of(net, count)
+        };
+        node.serve(&service);
+        let winner = |client: SocketAddr| {
+            let bucket = hashing::bucket_with_port(client.ip().into(), client.port());
+            let backends = service.backends.iter().copied();
+            backends
+                .max_by_key(|backend| hashing::score(bucket, (backend.ip().into(), backend.port())))
+        };
+        let clients = || (40_000..40_400).map(|port| net.pod(port));
+        for client in clients() {
+            assert_eq!(Some(choose(node, net, client)), winner(client));
+        }
+        let counts = count_by_backend(clients().filter_map(winner));
+        assert_eq!(counts.len(), usize::from(count), "{counts:?}");
+
+        for client in (41_000..41_020).map(|port| net.pod(port)) {
+            let request = Packet::first(Kind::Tcp, client, net.node_port());
+            assert_eq!(Some(node.route(&request, Port::Uplink).to), winner(client));
+        }
+    });
+}
+
+#[test]
 fn affinity_holds_until_it_expires_or_its_backend_goes() {
     each_family(|node, net| {
         let mut service = Service {

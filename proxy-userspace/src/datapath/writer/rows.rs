@@ -111,7 +111,7 @@ impl PortRows {
                 .iter()
                 .map(|backend| MemberKey::new(id, endpoint(backend.address)))
                 .collect(),
-            Scheduler::Random | Scheduler::Maglev => Vec::new(),
+            Scheduler::Random | Scheduler::Maglev | Scheduler::MaglevPort => Vec::new(),
         };
         let ranges = port
             .frontends
@@ -138,7 +138,7 @@ impl PortRows {
                 .iter()
                 .map(|frontend| frontend_row(id, port, frontend))
                 .collect(),
-            is_hashed: port.scheduler == Scheduler::Maglev,
+            is_hashed: port.scheduler.is_hashed(),
             sets: sets.map(|backends| Slots { backends }),
             members,
             loads,

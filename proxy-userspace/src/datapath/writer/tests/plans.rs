@@ -57,7 +57,7 @@ prop_compose! {
         backends in prop::collection::btree_set(0..8_u16, 0..6),
         (is_udp, is_local, is_sticky, has_node_port) in any::<(bool, bool, bool, bool)>(),
         balancer in prop::option::of((1..3_u8, prop::option::of(prop::collection::vec(8..11_u8, 0..3)))),
-        scheduler in prop::sample::select(&[Scheduler::Random, Scheduler::RoundRobin, Scheduler::LeastConnection, Scheduler::Maglev]),
+        scheduler in prop::sample::select(Scheduler::ALL),
     ) -> PortPlan {
         let mut port = simple(0, backends).ports.remove(0);
         port.frontends.extend(has_node_port.then(|| frontend(FrontendKind::NodePort, ([0; 4], 0).into())));
