@@ -2,6 +2,7 @@
 
 use std::env;
 use std::net::IpAddr;
+use std::path::Path;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -20,40 +21,41 @@ pub struct Cluster {
     pub model: Model,
     /// In order of name.
     pub plans: Vec<(ServiceKey, ServicePlan)>,
-    /// The API server's, such as `v1.34.3`. Manifests have none.
-    pub version: Option<String>,
 }
 
-impl Cluster {
+pub struct Reading {
+    /// The API server's, such as `v1.34.3`. It may be why the lists fail.
+    pub version: Option<String>,
     /// `None` if there are no credentials: no flag for any, and no pod's service account.
-    pub fn read(flags: &Flags, config: &Config) -> Result<Option<Self>> {
+    pub cluster: Result<Option<Cluster>>,
+}
+
+pub fn read(flags: &Flags, config: &Config) -> Result<Reading> {
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()?;
+    let mut version = None;
+    let cluster = runtime.block_on(async {
         let is_unset = config.source == SourceConfig::Api(ApiConfig::default());
         if is_unset && kube::Config::incluster().is_err() {
             return Ok(None);
         }
         let config = named(flags)?;
-        let runtime = tokio::runtime::Builder::new_current_thread()
-            .enable_all()
-            .build()?;
-        let read = runtime.block_on(async {
-            let version = source::server_version(&config).await?;
-            anyhow::Ok((version, source::snapshot(&config, PATIENCE).await?))
-        });
-        // A blocked name lookup must not hold up the answer.
-        runtime.shutdown_background();
-        let (version, model) = read?;
-        Ok(Some(Self::new(model, version)))
-    }
+        version = source::server_version(&config).await?;
+        let model = source::snapshot(&config, PATIENCE).await?;
+        Ok(Some(Cluster::new(model)))
+    });
+    // A blocked name lookup must not hold up the answer.
+    runtime.shutdown_background();
+    Ok(Reading { version, cluster })
+}
 
-    pub fn new(model: Model, version: Option<String>) -> Self {
+impl Cluster {
+    pub fn new(model: Model) -> Self {
         let planned = |key: &ServiceKey| Some((key.clone(), plan::plan_of(&model, key)?));
         let mut plans: Vec<_> = model.keys().filter_map(planned).collect();
         plans.sort_by(|(a, _), (b, _)| a.cmp(b));
-        Self {
-            model,
-            plans,
-            version,
-        }
+        Self { model, plans }
     }
 
     pub fn cluster_ips(&self) -> impl Iterator<Item = IpAddr> {
@@ -115,6 +117,15 @@ pub fn node(model: &Model) -> Finding {
             "give the agent and this command the Node's name with --hostname-override",
         ),
     }
+}
+
+pub fn manifests(path: &Path) -> Finding {
+    let warnings = source::manifest_warnings(path).into_iter();
+    Finding::about(
+        warnings.map(|warning| (warning, "correct the files")),
+        "every field and value is one that Kubernetes takes",
+        "these parts may not do what they say",
+    )
 }
 
 #[cfg(test)]

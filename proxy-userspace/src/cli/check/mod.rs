@@ -25,7 +25,6 @@ use self::rulesets::Chain;
 use super::output::Report;
 use crate::config::{self, Config, Flags, SourceConfig};
 use crate::datapath::writer::Forecast;
-use crate::source;
 
 /// The table shows this many items of a finding. JSON has them all.
 const ITEMS_SHOWN: usize = 10;
@@ -45,8 +44,8 @@ pub struct Findings(Vec<Row>);
 
 pub fn run(flags: &Flags) -> Result<Findings> {
     let config = &Config::resolve_nameless(flags)?;
-    let read = Cluster::read(flags, config);
-    let cluster = read.as_ref().ok().and_then(Option::as_ref);
+    let read = cluster::read(flags, config)?;
+    let cluster = read.cluster.as_ref().ok().and_then(Option::as_ref);
     let chains = rulesets::chains();
 
     let mut results = of_node(config, &chains, cluster);
@@ -56,7 +55,10 @@ pub fn run(flags: &Flags) -> Result<Findings> {
         "these would not do what they say",
     );
     results.push(("settings", Ok(settings)));
-    results.push(("cluster", Ok(cluster::access(&read))));
+    results.push(("cluster", Ok(cluster::access(&read.cluster))));
+    if let Some(version) = &read.version {
+        results.push(("kubernetes", Ok(cluster::version(version))));
+    }
     if let Some(cluster) = cluster {
         results.extend(of_cluster(config, &chains, cluster));
     }
@@ -112,20 +114,10 @@ fn of_node(config: &Config, chains: &Result<Vec<Chain>>, cluster: Option<&Cluste
 }
 
 fn of_cluster(config: &Config, chains: &Result<Vec<Chain>>, cluster: &Cluster) -> Results {
-    let mut results = Results::new();
-    if let Some(version) = &cluster.version {
-        results.push(("kubernetes", Ok(cluster::version(version))));
-        results.push(("node", Ok(cluster::node(&cluster.model))));
-    }
-    if let SourceConfig::Manifests(path) = &config.source {
-        let warnings = source::manifest_warnings(path).into_iter();
-        let finding = Finding::about(
-            warnings.map(|warning| (warning, "correct the files")),
-            "every field and value is one that Kubernetes takes",
-            "these parts may not do what they say",
-        );
-        results.push(("manifests", Ok(finding)));
-    }
+    let mut results = vec![match &config.source {
+        SourceConfig::Api(_) => ("node", Ok(cluster::node(&cluster.model))),
+        SourceConfig::Manifests(path) => ("manifests", Ok(cluster::manifests(path))),
+    }];
     let forecast = Forecast::new(&cluster.plans);
     let sctp = placement::sctp(cluster, placement::has_sctp_conntrack());
     results.extend([

@@ -155,7 +155,7 @@ mod tests {
             let key = ServiceKey::new("default", name);
             model.apply(Event::Put(Object::Service(key, service.into())));
         }
-        let cluster = Cluster::new(model, None);
+        let cluster = Cluster::new(model);
         assert_eq!(sctp(&cluster, false).items, ["default/diameter"]);
         assert_eq!(sctp(&cluster, true).remedy, None);
     }
