@@ -118,10 +118,15 @@ impl ControlPlane {
     /// Starts the API server with extra `flags`, after killing one that still runs, and waits
     /// until it is ready.
     pub fn start_api_server(&self, flags: &[&str]) -> Result<()> {
+        self.start_api_server_from("kube-apiserver", flags)
+    }
+
+    /// The same with another program, such as an older version.
+    pub fn start_api_server_from(&self, name: &str, flags: &[&str]) -> Result<()> {
         let mut slot = self.api_server();
         *slot = None;
         let dir = self.dir.display();
-        let mut command = program("kube-apiserver")?;
+        let mut command = program(name)?;
         command
             .env("GOGC", "400")
             .arg("--etcd-servers=http://127.0.0.1:2379")

@@ -127,7 +127,7 @@ impl Host {
     /// Like [`Self::run`], with `input` as the standard input.
     pub fn feed(&self, command: &mut Command, input: &str) -> Result<String> {
         let output = self.enter(|| {
-            let mut child = without_http_proxy(command)
+            let mut child = command
                 .stdin(Stdio::piped())
                 .stdout(Stdio::piped())
                 .stderr(Stdio::piped())
@@ -158,7 +158,7 @@ impl Host {
             .stdout(file.try_clone()?)
             .stderr(file);
         let child = self
-            .enter(|| Ok(without_http_proxy(command).spawn()?))
+            .enter(|| Ok(command.spawn()?))
             .with_context(|| format!("starting {:?} on {self}", command.get_program()))?;
         Ok(Process {
             child,
@@ -205,14 +205,6 @@ impl fmt::Display for Host {
             None => write!(f, "{} ({})", self.name, self.ips.v4),
         }
     }
-}
-
-/// The machine's own HTTP proxy is out of the lab's reach.
-fn without_http_proxy(command: &mut Command) -> &mut Command {
-    for name in ["http_proxy", "https_proxy", "all_proxy"] {
-        command.env_remove(name).env_remove(name.to_uppercase());
-    }
-    command
 }
 
 /// Namespaces and cgroups are changed only on threads that end with the job.

@@ -73,7 +73,12 @@ fn supervise() -> Result<i32> {
 
     let subtree = cgroup::Subtree::create(&cgroup::own().context("no cgroup2")?)?;
     unshare(CloneFlags::CLONE_NEWPID).context("making a PID namespace")?;
-    let mut sealed = Command::new(env::current_exe()?)
+    let mut command = Command::new(env::current_exe()?);
+    // The machine's own HTTP proxy is out of the lab's reach.
+    for name in ["http_proxy", "https_proxy", "all_proxy", "no_proxy"] {
+        command.env_remove(name).env_remove(name.to_uppercase());
+    }
+    let mut sealed = command
         .args(env::args_os().skip(1))
         .env(CGROUP_VARIABLE, &subtree.path)
         .spawn()?;

@@ -28,7 +28,9 @@ pub fn run(workspace: &Workspace, args: &[String]) -> Result<()> {
             .map(String::as_str)
             .filter(|arg| *arg != FULL_FLAG),
     );
-    let needs = [tools::NETWORK, tools::CLUSTER, tools::DEPLOY, tools::GUEST];
+    let mut needs = vec![tools::NETWORK, tools::CLUSTER, tools::DEPLOY, tools::GUEST];
+    needs.push(tools::API_CLIENT);
+    needs.extend(is_full.then_some(tools::API_CLIENT_FULL));
     let only_prepares = args.contains(&"--no-run");
     // A filter asks for some tests quickly, so it boots no guest.
     let wants_guest = args.len() == usize::from(only_prepares);

@@ -7,6 +7,7 @@ mod damage;
 mod finding;
 mod flush;
 mod heavy;
+mod herd;
 mod load;
 mod migration;
 mod nodes;
@@ -19,6 +20,7 @@ mod testbed;
 use anyhow::Result;
 
 pub use finding::{Deadline, Finding};
+pub use herd::{Load, Recovery, herd};
 pub use load::{Attempts, Traffic, under_load};
 pub use setup::{Setup, is_full_run};
 pub use soak::soak;

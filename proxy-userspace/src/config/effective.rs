@@ -9,7 +9,7 @@ use ipnet::IpNet;
 use serde_json::{Value, json};
 
 use super::settings::{API_VERSION, KIND};
-use super::{Config, DetectLocal, Mode, SourceConfig};
+use super::{ApiConfig, Config, DetectLocal, Mode, SourceConfig};
 use crate::logging::LogFormat;
 
 impl Config {
@@ -20,9 +20,9 @@ impl Config {
         let listener =
             |address: Option<SocketAddr>| address.map_or("0.0.0.0:0".into(), |a| a.to_string());
         let texts = |cidrs: &[IpNet]| cidrs.iter().map(IpNet::to_string).collect::<Vec<_>>();
-        let kubeconfig = match &self.source {
-            SourceConfig::Api(api) => api.kubeconfig.as_ref().map(|path| path.to_string_lossy()),
-            SourceConfig::Manifests(_) => None,
+        let api = match &self.source {
+            SourceConfig::Api(api) => api.clone(),
+            SourceConfig::Manifests(_) => ApiConfig::default(),
         };
         let (detect_local_mode, bridge, prefix) = match &self.detect_local {
             DetectLocal::ClusterCidr => ("ClusterCIDR", "", ""),
@@ -41,7 +41,11 @@ impl Config {
             "kind": KIND,
             "bindAddress": self.bind_address,
             "bindAddressHardFail": self.bind_hard_fail,
-            "clientConnection": {"kubeconfig": kubeconfig.unwrap_or_default()},
+            "clientConnection": {
+                "burst": api.rate_limit.burst,
+                "kubeconfig": api.kubeconfig.unwrap_or_default().to_string_lossy(),
+                "qps": api.rate_limit.qps,
+            },
             "clusterCIDR": texts(&self.cluster_cidrs).join(","),
             "conntrack": {
                 "maxPerCore": self.conntrack.max_per_core,

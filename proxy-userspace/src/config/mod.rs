@@ -96,18 +96,37 @@ pub struct Observe {
     pub metrics_port: u16,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq)]
 pub enum SourceConfig {
     Api(ApiConfig),
     Manifests(PathBuf),
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct ApiConfig {
     /// `None` is the pod's service account.
     pub kubeconfig: Option<PathBuf>,
     /// If there are any, they take the place of the kubeconfig's server.
     pub servers: Vec<Uri>,
+    pub rate_limit: RateLimit,
+}
+
+/// For the requests to the API server that aren't watches.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct RateLimit {
+    /// Requests a second. A negative number means no limit.
+    pub qps: f64,
+    pub burst: u32,
+}
+
+impl Default for RateLimit {
+    /// kube-proxy's.
+    fn default() -> Self {
+        Self {
+            qps: 5.0,
+            burst: 10,
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

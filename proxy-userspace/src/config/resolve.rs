@@ -11,7 +11,7 @@ use super::settings::Settings;
 use super::values::{self, boolean, count, duration, text};
 use super::{
     Action, ApiConfig, Config, Conntrack, DetectLocal, Flags, MAX_MESH_PORTS, Mode,
-    NodePortAddresses, Observe, SourceConfig, TcLb,
+    NodePortAddresses, Observe, RateLimit, SourceConfig, TcLb,
 };
 use crate::logging::{LogFormat, Logging};
 
@@ -166,7 +166,24 @@ fn source(flags: &Flags, settings: &Settings) -> Result<SourceConfig> {
     Ok(SourceConfig::Api(ApiConfig {
         kubeconfig: kubeconfig.map(Into::into),
         servers: servers.collect::<Result<_>>()?,
+        rate_limit: rate_limit(settings)?,
     }))
+}
+
+/// Zero stands for the default, as in the file that kubeadm writes.
+fn rate_limit(settings: &Settings) -> Result<RateLimit> {
+    let rate = |text: &str| {
+        (text.parse::<f64>().ok())
+            .filter(|qps| qps.is_finite() && (*qps <= 0.0 || *qps >= 0.01))
+            .ok_or("expected 0.01 or more, or a negative number for no limit")
+    };
+    let qps = settings.get("clientConnection.qps", rate)?;
+    let burst = settings.get("clientConnection.burst", count)?;
+    let default = RateLimit::default();
+    Ok(RateLimit {
+        qps: qps.filter(|qps| *qps != 0.0).unwrap_or(default.qps),
+        burst: burst.filter(|burst| *burst != 0).unwrap_or(default.burst),
+    })
 }
 
 fn server_url(text: &str) -> Result<Uri> {

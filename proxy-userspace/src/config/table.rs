@@ -70,6 +70,8 @@ use Shape::{List, Switch, Value};
 #[rustfmt::skip]
 pub(super) static SETTINGS: &[Setting] = &[
     used("clientConnection.kubeconfig", "kubeconfig", Value, "Path of a kubeconfig [default: the pod's service account]"),
+    used("clientConnection.qps", "kube-api-qps", Value, "Requests a second to the API server, apart from watches; negative for no limit [default: 5]"),
+    used("clientConnection.burst", "kube-api-burst", Value, "Requests that may go at once before that rate applies [default: 10]"),
     used("hostnameOverride", "hostname-override", Value, "This node's name [default: the host name]"),
     used("bindAddress", "bind-address", Value, "Overrides the Node's primary IP; nothing is bound to it"),
     used("healthzBindAddress", "healthz-bind-address", Value, "Address of /healthz, /livez and /readyz; empty for none [default: 0.0.0.0:10256]"),
@@ -103,9 +105,7 @@ pub(super) static SETTINGS: &[Setting] = &[
     used("logging.format", "logging-format", Value, "text or json [default: text]"),
     used("logging.verbosity", "v", Value, "4 adds debug lines, and 6 the libraries'"),
 
-    ignored("clientConnection.burst", "kube-api-burst", Value),
     ignored("clientConnection.contentType", "kube-api-content-type", Value),
-    ignored("clientConnection.qps", "kube-api-qps", Value),
     ignored_in_file("clientConnection.acceptContentTypes"),
     ignored("configSyncPeriod", "config-sync-period", Value),
     ignored("enableProfiling", "profiling", Switch),

@@ -48,8 +48,8 @@ fn the_file_replaces_kube_proxys_flags_but_not_ours() {
     assert_eq!(
         config.source,
         SourceConfig::Api(ApiConfig {
-            kubeconfig: None,
-            servers
+            servers,
+            ..ApiConfig::default()
         })
     );
     let noted: Vec<_> = config
@@ -66,6 +66,8 @@ fn the_effective_configuration_reads_back_the_same() {
         "",
         "--proxy-mode nftables --masquerade-all --iptables-sync-period 1m30.5s --oom-score-adj -5 --log-format json",
         "--proxy-mode=ipvs --ipvs-scheduler=mh --bind-address=:: --metrics-bind-address= --conntrack-max-per-core=0 --iptables-masquerade-bit=31",
+        "--kube-api-qps 0.5 --kube-api-burst 3",
+        "--kube-api-qps=-1",
         "--detect-local-mode BridgeInterface --pod-bridge-interface cni0 --nodeport-addresses primary,localhost",
     ] {
         let config = from_flags(line).unwrap();
@@ -94,6 +96,9 @@ fn a_wrong_value_names_its_flag_or_field() {
         "--master=https://a:port",
         "--external-ip-allowlist=10.0.0.1",
         "--max-flows=0",
+        "--kube-api-qps=NaN",
+        "--kube-api-qps=1e-30",
+        "--kube-api-burst=-1",
         "--tc-lb=maybe",
         "--iptables-masquerade-bit=32",
         "--iptables-masquerade-bit=-1",
@@ -121,6 +126,22 @@ fn a_wrong_value_names_its_flag_or_field() {
     ] {
         let error = format!("{:#}", from_file(&text, "").unwrap_err());
         assert!(error.contains(expected), "{error}");
+    }
+}
+
+#[test]
+fn the_clients_rate_comes_from_flags_or_the_file() {
+    let file = format!("{HEADER}clientConnection: {{qps: 2.5, burst: 7}}");
+    for config in [
+        from_flags("--kube-api-qps=2.5 --kube-api-burst=7").unwrap(),
+        from_file(&file, "").unwrap(),
+    ] {
+        let expected = ApiConfig {
+            rate_limit: RateLimit { qps: 2.5, burst: 7 },
+            ..ApiConfig::default()
+        };
+        assert_eq!(config.source, SourceConfig::Api(expected));
+        assert!(config.notes.is_empty());
     }
 }
 

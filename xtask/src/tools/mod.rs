@@ -48,6 +48,20 @@ pub const CLUSTER: &[Tool] = &[
     released("kubectl", &KUBERNETES),
 ];
 
+/// What the tests of the API client need besides: proxies, and an old server.
+pub const API_CLIENT: &[Tool] = &[
+    debian("microsocks", "microsocks"),
+    debian("socat", "socat"),
+    debian("tinyproxy", "tinyproxy-bin"),
+    released("kube-apiserver-1.29", &release::API_SERVER_1_29),
+];
+
+/// The other old servers, for a full run.
+pub const API_CLIENT_FULL: &[Tool] = &[
+    released("kube-apiserver-1.21", &release::API_SERVER_1_21),
+    released("kube-apiserver-1.32", &release::API_SERVER_1_32),
+];
+
 /// What turns a DaemonSet into running pods.
 pub const WORKLOADS: &[Tool] = &[
     released("kube-controller-manager", &KUBERNETES_WORKLOADS),

@@ -21,6 +21,8 @@ pub struct Release {
 
 enum Package {
     Conda(&'static [&'static str]),
+    /// Only its API server is wanted, under the release's name, so that it hides no other version.
+    ApiServer,
     /// Only unpacked, at Debian's version. It must hold these programs.
     Debian(&'static str, &'static [&'static str]),
 }
@@ -47,7 +49,25 @@ pub const KUBERNETES_WORKLOADS: Release = Release {
     },
 };
 
-fn kubernetes_programs(version: &str, arch: &str, names: [&str; 3]) -> Vec<Download> {
+pub const API_SERVER_1_21: Release = api_server("kube-apiserver-1.21", "1.21.0");
+/// conda-forge has no 1.28.
+pub const API_SERVER_1_29: Release = api_server("kube-apiserver-1.29", "1.29.4");
+pub const API_SERVER_1_32: Release = api_server("kube-apiserver-1.32", "1.32.3");
+
+const fn api_server(name: &'static str, version: &'static str) -> Release {
+    Release {
+        name,
+        version,
+        package: Package::ApiServer,
+        downloads: |version, arch| kubernetes_programs(version, arch, ["kube-apiserver"]),
+    }
+}
+
+fn kubernetes_programs<const N: usize>(
+    version: &str,
+    arch: &str,
+    names: [&str; N],
+) -> Vec<Download> {
     let folder = format!("https://dl.k8s.io/release/v{version}/bin/linux/{arch}");
     names
         .map(|name| Download::new(format!("{folder}/{name}"), ".sha256", Form::Program))
@@ -96,18 +116,30 @@ impl Release {
     pub fn fetch(&self) -> Result<PathBuf> {
         let Self { name, version, .. } = self;
         let dir = cache::ensure(&format!("{name}-{version}"), |dir| {
-            match self.fetch_package(dir) {
-                Ok(true) => return Ok(()),
-                Ok(false) => {}
-                Err(error) => announce(&format!("{error:#}")),
+            if matches!(self.package, Package::ApiServer) {
+                let whole = dir.join("whole");
+                fs::create_dir_all(dir.join("bin"))?;
+                self.fetch_into(&whole)?;
+                fs::rename(whole.join("bin/kube-apiserver"), dir.join("bin").join(name))?;
+                return Ok(fs::remove_dir_all(whole)?);
             }
-            announce(&format!("Downloading {name} {version} from its makers"));
-            (self.downloads)(version, host::go_architecture()?)
-                .iter()
-                .try_for_each(|download| download.fetch_into(&dir.join("bin"), https::get))
+            self.fetch_into(dir)
         })
         .with_context(|| format!("cannot fetch {name} {version}"))?;
         Ok(dir.join("bin"))
+    }
+
+    fn fetch_into(&self, dir: &Path) -> Result<()> {
+        let Self { name, version, .. } = self;
+        match self.fetch_package(dir) {
+            Ok(true) => return Ok(()),
+            Ok(false) => {}
+            Err(error) => announce(&format!("{error:#}")),
+        }
+        announce(&format!("Downloading {name} {version} from its makers"));
+        (self.downloads)(version, host::go_architecture()?)
+            .iter()
+            .try_for_each(|download| download.fetch_into(&dir.join("bin"), https::get))
     }
 
     /// False if this machine lacks the package's manager.
@@ -118,6 +150,11 @@ impl Release {
                 announce(&format!("Fetching {name} {version} from conda-forge"));
                 let pinned = Vec::from_iter(packages.iter().map(|p| format!("{p}={version}")));
                 conda::install(dir, &pinned)?;
+            }
+            Package::ApiServer if conda::is_available() => {
+                announce(&format!("Fetching {name} from conda-forge"));
+                let package = format!("kubernetes-server={version}");
+                conda::install_without_dependencies(dir, &[package])?;
             }
             Package::Debian(package, programs) if apt::is_available() => {
                 announce(&format!("Unpacking Debian's {package}"));

@@ -1,5 +1,7 @@
 //! Breaks things under load, and prints what that cost each proxy's clients.
 
+mod herd;
+
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
@@ -29,6 +31,10 @@ struct Options {
     #[arg(long, value_name = "MINUTES", conflicts_with = "faults")]
     #[arg(value_parser = value_parser!(u64).range(1..=1440))]
     soak: Option<u64>,
+    /// In place of the faults, show what this many proxies ask of the API server after an outage
+    #[arg(long, value_name = "COUNT", conflicts_with_all = ["faults", "soak"])]
+    #[arg(value_parser = value_parser!(u16).range(1..=200))]
+    watchers: Option<u16>,
 }
 
 fn fault_names() -> PossibleValuesParser {
@@ -49,6 +55,9 @@ fn main() -> ExitCode {
         pace: Duration::from_millis(10),
         scale_percent: options.scale.into(),
     };
+    if let Some(count) = options.watchers {
+        return herd::show(&setup.peers, count);
+    }
     let mut missed = Vec::new();
     if let Some(minutes) = options.soak {
         let length = Duration::from_secs(minutes * 60);

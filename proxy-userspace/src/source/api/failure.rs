@@ -4,6 +4,7 @@ use std::error::Error;
 use std::fmt;
 use std::time::Duration;
 
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::StatusDetails;
 use serde::Deserialize;
 
 use crate::model::Printable;
@@ -27,6 +28,7 @@ pub enum Failure {
 pub struct Status {
     pub code: u16,
     pub message: String,
+    pub details: Option<Box<StatusDetails>>,
 }
 
 impl Failure {

@@ -4,12 +4,18 @@
 //! buffers whole list pages, takes minutes to notice a dead connection, and can't tell that etcd
 //! has gone back in time.
 
+mod body;
 mod connection;
+mod credentials;
 mod failure;
+mod pacing;
+mod proxy;
 mod requests;
+mod selection;
 mod stream;
 #[cfg(test)]
 mod tests;
+mod transport;
 mod version;
 mod watcher;
 
@@ -21,18 +27,23 @@ use anyhow::{Context, Result};
 use kube::core::params::ListParams;
 use tokio::sync::mpsc::Sender;
 use tokio::time::{sleep, timeout};
+use tracing::debug;
 
 pub use connection::Cluster;
 use connection::Connection;
+use failure::Failure;
 pub use requests::Requests;
-use stream::{ListPart, ListReader};
+use selection::Selection;
+use stream::{ListPart, ListReader, Summary};
 pub use version::server_version;
-use watcher::{Selection, Watcher};
+use watcher::Watcher;
 
 use crate::model::{Event, Object, Resource};
 
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(5);
 const RESOLVE_INTERVAL: Duration = Duration::from_secs(60);
+const COUNT_INTERVAL: Duration = Duration::from_secs(20 * 60);
+const COUNT_RETRY_INTERVAL: Duration = Duration::from_secs(30);
 
 pub fn follow(cluster: &Arc<Cluster>, node_name: &str, events: Sender<Event>) {
     let (cluster, node_name) = (cluster.clone(), node_name.to_owned());
@@ -55,13 +66,43 @@ pub fn follow(cluster: &Arc<Cluster>, node_name: &str, events: Sender<Event>) {
                     announce_addresses(&cluster, &mut known, &events).await;
                 }
             };
-            tokio::join!(futures::future::join_all(watchers), announcer)
+            let watchers = futures::future::join_all(watchers);
+            tokio::join!(watchers, announcer, keep_counting_nodes(&cluster))
         };
         tokio::select! {
             _ = run => {}
             () = events.closed() => {}
         }
     });
+}
+
+/// The cluster's size has to be known before an outage, when there is a server to ask.
+async fn keep_counting_nodes(cluster: &Arc<Cluster>) {
+    loop {
+        let (mut connection, mut interval) = (Connection::new(cluster), COUNT_RETRY_INTERVAL);
+        for _ in cluster.servers() {
+            match count_nodes(&mut connection).await {
+                Ok(count) => {
+                    debug!("the cluster has {count} nodes");
+                    cluster.spread.set_nodes(count);
+                    interval = COUNT_INTERVAL;
+                    break;
+                }
+                Err(failure) => debug!("can't count the nodes: {failure}"),
+            }
+            connection.start_over();
+        }
+        drop(connection);
+        sleep(pacing::jittered(interval)).await;
+    }
+}
+
+async fn count_nodes(connection: &mut Connection) -> Result<u32, Failure> {
+    let request = Selection::new(Resource::Node, "").count()?;
+    let body = connection.send_in_background(request, LOOKUP_TIMEOUT);
+    let Summary { metadata } = body.await?.whole().await?;
+    let others = metadata.remaining_item_count.unwrap_or(0);
+    Ok(u32::try_from(others).map_or(u32::MAX, |others| others.saturating_add(1)))
 }
 
 /// `known` holds each server's last addresses, which stand while its name fails to resolve.
@@ -77,14 +118,7 @@ async fn announce_addresses(
             .iter()
             .zip(known.iter_mut())
             .map(|(url, addresses)| async move {
-                let host = url.host().unwrap_or_default().trim_matches(['[', ']']);
-                let port = url
-                    .port_u16()
-                    .unwrap_or(if url.scheme_str() == Some("http") {
-                        80
-                    } else {
-                        443
-                    });
+                let (host, port) = proxy::host_and_port(url);
                 if let Ok(Ok(found)) = timeout(
                     Duration::from_secs(2),
                     tokio::net::lookup_host((host, port)),
@@ -107,7 +141,7 @@ pub async fn node_addresses(cluster: &Arc<Cluster>, name: &str) -> Result<Vec<Ip
     let selection = Selection::new(Resource::Node, name);
     let lookup = async {
         let body = connection
-            .send(
+            .send_in_background(
                 selection.list(ListParams::default().match_any())?,
                 LOOKUP_TIMEOUT,
             )
@@ -118,7 +152,7 @@ pub async fn node_addresses(cluster: &Arc<Cluster>, name: &str) -> Result<Vec<Ip
                 return Ok(node.primary_ips.ips().collect());
             }
         }
-        Ok::<_, failure::Failure>(Vec::new())
+        Ok::<_, Failure>(Vec::new())
     };
     lookup
         .await

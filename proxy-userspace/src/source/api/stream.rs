@@ -1,131 +1,19 @@
 //! Lists and watches, decoded as their bytes arrive, so that only one object is in memory as JSON.
 
-use std::sync::Arc;
 use std::time::Duration;
 
-use bytes::{Buf, BytesMut};
-use http_body_util::BodyExt;
-use kube::client::Body;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ListMeta;
 use serde::Deserialize;
-use serde::de::{DeserializeOwned, IgnoredAny};
+use serde::de::IgnoredAny;
 use serde_json::value::RawValue;
-use tokio::time::{Instant, timeout_at};
+use tokio::time::Instant;
 use tracing::warn;
 
-use super::failure::Failure;
-use crate::metrics::Metrics;
+use super::body::{BodyReader, prefix};
+use super::failure::{Failure, Status};
 use crate::model::{Event, Printable, Resource};
 use crate::source::decode::{Decoded, decode, key, object_id};
 use crate::source::schema::{Header, Identity};
-
-/// etcd stores no object above 1.5 MiB by default, which is a few times that as JSON.
-const MAX_OBJECT_BYTES: usize = 32 << 20;
-
-pub struct BodyReader {
-    body: Body,
-    buffer: BytesMut,
-    patience: Duration,
-    /// Silence before this time is normal.
-    quiet_until: Instant,
-    metrics: Arc<Metrics>,
-}
-
-impl BodyReader {
-    pub fn new(body: Body, patience: Duration, metrics: Arc<Metrics>) -> Self {
-        Self {
-            body,
-            buffer: BytesMut::new(),
-            patience,
-            quiet_until: Instant::now(),
-            metrics,
-        }
-    }
-
-    /// Adds to the buffer. False at the end of the body.
-    async fn fill(&mut self) -> Result<bool, Failure> {
-        if self.buffer.len() > MAX_OBJECT_BYTES {
-            return Err(Failure::Broken(format!(
-                "an object is larger than {} MiB",
-                MAX_OBJECT_BYTES >> 20
-            )));
-        }
-        let deadline = self.quiet_until.max(Instant::now()) + self.patience;
-        let frame = timeout_at(deadline, self.body.frame()).await;
-        let frame = frame.map_err(|_| Failure::Unreachable("the server has gone silent".into()))?;
-        let frame = frame
-            .transpose()
-            .map_err(|error| Failure::of_read(&error))?;
-        self.metrics.api.contact();
-        let Some(frame) = frame else { return Ok(false) };
-        if let Some(data) = frame.data_ref() {
-            self.buffer.extend_from_slice(data);
-        }
-        Ok(true)
-    }
-
-    /// For a small answer.
-    pub async fn whole<T: DeserializeOwned>(&mut self) -> Result<T, Failure> {
-        while self.fill().await? {}
-        Ok(serde_json::from_slice(&self.buffer)?)
-    }
-
-    /// Doubles the buffer, so that parsing a large object again and again costs linear time.
-    async fn grow(&mut self) -> Result<(), Failure> {
-        let before = self.buffer.len();
-        while self.buffer.len() <= before * 2 && self.fill().await? {}
-        if self.buffer.len() == before {
-            Err(Failure::Broken("the answer ends early".into()))
-        } else {
-            Ok(())
-        }
-    }
-
-    /// Takes the next byte that isn't white space, if it is `token`.
-    async fn take(&mut self, token: u8) -> Result<bool, Failure> {
-        loop {
-            self.buffer
-                .advance(self.buffer.len() - self.buffer.trim_ascii_start().len());
-            match self.buffer.first() {
-                None => self.grow().await?,
-                Some(&byte) => {
-                    self.buffer.advance(usize::from(byte == token));
-                    return Ok(byte == token);
-                }
-            }
-        }
-    }
-
-    async fn expect(&mut self, token: u8) -> Result<(), Failure> {
-        let found = self.take(token).await?;
-        found
-            .then_some(())
-            .ok_or_else(|| Failure::Broken("the answer is not a JSON list".into()))
-    }
-
-    /// Takes one JSON value with `parse`, which also returns its length.
-    async fn value<T>(
-        &mut self,
-        parse: impl Fn(&[u8]) -> serde_json::Result<(T, usize)>,
-    ) -> Result<T, Failure> {
-        loop {
-            match parse(&self.buffer) {
-                // In a list something always follows a value. Without it, a number may go on.
-                Ok((value, length)) if length < self.buffer.len() => {
-                    self.buffer.advance(length);
-                    return Ok(value);
-                }
-                Err(error) if !error.is_eof() => return Err(error.into()),
-                _ => self.grow().await?,
-            }
-        }
-    }
-}
-
-fn prefix<T: DeserializeOwned>(json: &[u8]) -> serde_json::Result<(T, usize)> {
-    let mut deserializer = serde_json::Deserializer::from_slice(json);
-    let value = T::deserialize(&mut deserializer)?;
-    Ok((value, deserializer.into_iter::<IgnoredAny>().byte_offset()))
-}
 
 /// Decodes the object at the start of `json`. One that is valid JSON but not what its kind should
 /// be is reported, and stops nothing. It has no event if even its name is unreadable.
@@ -170,6 +58,27 @@ fn identity(json: &[u8]) -> Identity {
         .metadata
 }
 
+/// Finds an object's version without a second pass over all of it. A server writes it before any
+/// label or reference that has the same key.
+fn version_of(json: &[u8]) -> Option<u64> {
+    const KEY: &[u8] = b"\"resourceVersion\":";
+    let rest = &json[memchr::memmem::find(json, KEY)? + KEY.len()..];
+    prefix::<String>(rest).ok()?.0.parse().ok()
+}
+
+/// What an object became at one version of the server's history.
+#[derive(PartialEq)]
+pub struct Revision {
+    pub version: u64,
+    pub event: Event,
+}
+
+/// A list that is read for its metadata alone.
+#[derive(Deserialize)]
+pub struct Summary {
+    pub metadata: ListMeta,
+}
+
 pub enum ListPart {
     Metadata(Identity),
     Item(Option<Event>),
@@ -187,6 +96,8 @@ pub struct ListReader {
     resource: Resource,
     place: Place,
     saw_items: bool,
+    /// The item that was written last, of those so far.
+    pub newest: Option<Revision>,
 }
 
 impl ListReader {
@@ -196,6 +107,7 @@ impl ListReader {
             resource,
             place: Place::Start,
             saw_items: false,
+            newest: None,
         }
     }
 
@@ -216,10 +128,7 @@ impl ListReader {
                 Place::Items if self.body.take(b']').await? => self.place = Place::Fields,
                 Place::Items => {
                     self.body.take(b',').await?;
-                    let resource = self.resource;
-                    return Ok(Some(ListPart::Item(
-                        self.body.value(|json| object(resource, json)).await?,
-                    )));
+                    return Ok(Some(ListPart::Item(self.item().await?)));
                 }
                 // Some other JSON answer must not pass for an empty cluster.
                 Place::End if !self.saw_items => {
@@ -232,6 +141,21 @@ impl ListReader {
                 }
             }
         }
+    }
+
+    async fn item(&mut self) -> Result<Option<Event>, Failure> {
+        let resource = self.resource;
+        let parse = |json: &[u8]| {
+            let (event, length) = object(resource, json)?;
+            Ok(((event, version_of(&json[..length])), length))
+        };
+        let (event, version) = self.body.value(parse).await?;
+        if version > self.newest.as_ref().map(|newest| newest.version)
+            && let Some((version, event)) = version.zip(event.clone())
+        {
+            self.newest = Some(Revision { version, event });
+        }
+        Ok(event)
     }
 
     async fn field(&mut self) -> Result<Option<Identity>, Failure> {
@@ -255,40 +179,35 @@ pub struct Change {
     pub version: String,
 }
 
+impl Change {
+    pub fn revision(&self) -> Option<Revision> {
+        Some(Revision {
+            version: self.version.parse().ok()?,
+            event: self.event.clone()?,
+        })
+    }
+}
+
 pub struct WatchReader {
     body: BodyReader,
     resource: Resource,
+    pub due: Instant,
 }
 
 impl WatchReader {
     /// The server was asked to end the watch at `due`, so silence beyond that means it hangs.
-    pub fn new(body: BodyReader, resource: Resource, due: Instant) -> Self {
+    pub fn new(mut body: BodyReader, resource: Resource, due: Instant) -> Self {
+        body.allow_silence_until(due);
         Self {
-            body: BodyReader {
-                quiet_until: due,
-                ..body
-            },
+            body,
             resource,
+            due,
         }
     }
 
     pub async fn next(&mut self) -> Result<Option<Change>, Failure> {
-        let mut searched = 0;
-        loop {
-            let buffer = &mut self.body.buffer;
-            if let Some(offset) = memchr::memchr(b'\n', &buffer[searched..]) {
-                let line = buffer.split_to(searched + offset + 1);
-                return self.change(&line).map(Some);
-            }
-            searched = buffer.len();
-            if !self.body.fill().await? {
-                return if searched == 0 {
-                    Ok(None)
-                } else {
-                    Err(Failure::Broken("the watch ends mid-event".into()))
-                };
-            }
-        }
+        let line = self.body.line().await?;
+        line.map(|line| self.change(&line)).transpose()
     }
 
     fn change(&self, line: &[u8]) -> Result<Change, Failure> {
@@ -304,9 +223,12 @@ impl WatchReader {
             "ADDED" | "MODIFIED" => object(self.resource, json)?.0,
             "DELETED" => object_id(self.resource, &identity).map(Event::Delete),
             "ERROR" => {
+                let status: Status = serde_json::from_slice(json)?;
+                let details = status.details.as_ref();
+                let seconds = details.and_then(|details| details.retry_after_seconds);
                 return Err(Failure::Refused {
-                    status: serde_json::from_slice(json)?,
-                    retry_after: None,
+                    retry_after: seconds.map(|seconds| Duration::from_secs(seconds.max(0) as u64)),
+                    status,
                 });
             }
             _ => None,

@@ -1,90 +1,44 @@
 //! Follows one resource for ever: list, watch, and recover.
 //!
-//! A watch resumed at a version that the server has never reached, as after etcd is restored from
-//! a snapshot, is accepted and then stays silent. A restore takes the API down, so a watch is
-//! resumed only if the API was never seen to be down, and otherwise the resource is listed again.
+//! A list costs the server far more than a watch, so an interrupted watch is resumed if it can be.
+//! But once etcd has been restored from a snapshot, our version belongs to a history that the server
+//! no longer has, and it accepts a watch from there all the same. Until it reaches that number
+//! again, its current version shows the restore. From then on only a replay does: the server must
+//! send the last change that we saw once more, with the same version and content.
 
 use std::collections::HashMap;
 use std::time::Duration;
 
-use http::Request;
-use kube::core::params::{ListParams, WatchParams};
+use kube::core::params::ListParams;
 use tokio::sync::mpsc::Sender;
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout};
 use tracing::{debug, info, warn};
 
 use super::connection::Connection;
 use super::failure::Failure;
-use super::stream::{ListPart, ListReader, WatchReader};
+use super::pacing::{Backoff, jittered, retry_after};
+use super::selection::Selection;
+use super::stream::{ListPart, ListReader, Revision, Summary, WatchReader};
 use crate::model::{Event, Resource};
 
 /// Watches are short so that a hung one shows within a minute: this, and then [`WATCH_PATIENCE`].
 const WATCH_SECONDS: std::ops::RangeInclusive<u32> = 35..=45;
 const WATCH_PATIENCE: Duration = Duration::from_secs(10);
+/// Only a watch that has lasted this long shows that the trouble is over.
+const STEADY_WATCH: Duration = Duration::from_secs(4);
+/// A server that has the change sends it at once. One that doesn't may send nothing.
+const REPLAY_PATIENCE: Duration = Duration::from_secs(3);
+/// Too short to restore etcd, start a server, and write as much as the restore has lost.
+const BRIEF_CUT: Duration = Duration::from_secs(2);
 /// A busy server may queue a large list for a good while.
 const LIST_PATIENCE: Duration = Duration::from_secs(50);
 const PAGE_SIZE: u32 = 2000;
-const FIRST_BACKOFF: Duration = Duration::from_millis(100);
-/// Low, because it adds to the time for which a recovered cluster's changes go unseen.
-const MAX_BACKOFF: Duration = Duration::from_secs(2);
-const MAX_RETRY_AFTER: Duration = Duration::from_secs(3);
-const ABSENT_RESOURCE_INTERVAL: Duration = Duration::from_secs(60);
+/// Soon at first, since a server that has just started may not know our rights yet.
+const ABSENT_RESOURCE_INTERVAL: std::ops::RangeInclusive<Duration> =
+    Duration::from_secs(5)..=Duration::from_secs(300);
 const REPEAT_WARNING_AFTER: Duration = Duration::from_secs(60);
 /// For each [`REPEAT_WARNING_AFTER`], in case every message differs.
 const MAX_WARNINGS: usize = 8;
-
-/// The objects of one resource that concern us.
-pub struct Selection {
-    resource: Resource,
-    url: kube::core::Request,
-    labels: Option<String>,
-    fields: Option<String>,
-}
-
-impl Selection {
-    pub fn new(resource: Resource, node_name: &str) -> Self {
-        let (group, labels, fields) = match resource {
-            Resource::Services => (
-                "api/v1",
-                // Other proxies' Services too: their addresses must not be taken for unallocated.
-                None,
-                Some("spec.clusterIP!=None".into()),
-            ),
-            Resource::Slices => (
-                "apis/discovery.k8s.io/v1",
-                Some("!service.kubernetes.io/headless"),
-                None,
-            ),
-            Resource::Node => ("api/v1", None, Some(format!("metadata.name={node_name}"))),
-            Resource::ServiceCidrs => ("apis/networking.k8s.io/v1", None, None),
-        };
-        let url = kube::core::Request::new(format!("/{group}/{}", resource.plural()));
-        Self {
-            resource,
-            url,
-            labels: labels.map(Into::into),
-            fields,
-        }
-    }
-
-    pub fn list(&self, params: ListParams) -> Result<Request<Vec<u8>>, Failure> {
-        let params = ListParams {
-            label_selector: self.labels.clone(),
-            field_selector: self.fields.clone(),
-            ..params
-        };
-        Ok(self.url.list(&params)?)
-    }
-
-    fn watch(&self, version: &str, seconds: u32) -> Result<Request<Vec<u8>>, Failure> {
-        let params = WatchParams {
-            label_selector: self.labels.clone(),
-            field_selector: self.fields.clone(),
-            ..WatchParams::default().timeout(seconds)
-        };
-        Ok(self.url.watch(&params, version)?)
-    }
-}
 
 #[derive(Clone, Copy, PartialEq)]
 enum Step {
@@ -93,17 +47,31 @@ enum Step {
     /// From etcd, which is right even when it is older than what we have seen.
     ListConsistent,
     Watch,
-    /// The watch was cut short. Check that the server still has our version before resuming.
+    /// After a failure: wait until a server answers, and check that it has reached our version.
     Verify,
+    /// Watch from just before the last change, and go on only if that comes again.
+    Replay,
+}
+
+impl Step {
+    fn is_list(self) -> bool {
+        matches!(self, Self::ListCached | Self::ListConsistent)
+    }
 }
 
 pub struct Watcher {
     connection: Connection,
     selection: Selection,
     events: Sender<Event>,
-    /// The newest version seen. Empty before the first list.
+    step: Step,
+    /// The newest version seen, which may be a bookmark's. Empty before the first list.
     version: String,
-    backoff: Duration,
+    /// `None` when only a list can bring us up to date.
+    last_change: Option<Revision>,
+    /// When a server ended or refused the watch. `None` if it just fell silent, at some time before.
+    cut_at: Option<Instant>,
+    backoff: Backoff,
+    absent_interval: Duration,
     /// The causes logged in this outage, and when.
     warned: HashMap<String, Instant>,
 }
@@ -114,35 +82,48 @@ impl Watcher {
             connection,
             selection,
             events,
+            step: Step::ListCached,
             version: String::new(),
-            backoff: Duration::ZERO,
+            last_change: None,
+            cut_at: None,
+            backoff: Backoff::default(),
+            absent_interval: *ABSENT_RESOURCE_INTERVAL.start(),
             warned: HashMap::new(),
         }
     }
 
     pub async fn run(mut self) {
-        let mut step = Step::ListCached;
         loop {
-            let outcome = match step {
-                Step::ListCached | Step::ListConsistent => self.list(step).await,
+            let outcome = match self.step {
+                Step::ListCached | Step::ListConsistent => self.list().await,
                 Step::Watch => self.watch().await,
                 Step::Verify => self.verify().await,
+                Step::Replay => self.replay().await,
             };
-            step = match outcome {
+            let next = match outcome {
                 Ok(next) => next,
-                Err(failure) => self.recover(step, failure).await,
+                Err(failure) => self.recover(failure).await,
             };
+            if next.is_list() && !self.step.is_list() && self.selection.is_large() {
+                // Whatever makes us list has probably made every other node's agent list too.
+                let delay = self.connection.cluster.spread.list_delay();
+                info!("listing {} again in {delay:.1?}", self.kind());
+                sleep(delay).await;
+            }
+            self.step = next;
         }
     }
 
-    async fn list(&mut self, step: Step) -> Result<Step, Failure> {
+    async fn list(&mut self) -> Result<Step, Failure> {
         let resource = self.selection.resource;
-        let cached = step == Step::ListCached;
+        let cached = self.step == Step::ListCached;
         let mut params = if cached {
             ListParams::default().match_any()
         } else {
             ListParams::default().limit(PAGE_SIZE)
         };
+        (self.last_change, self.cut_at) = (None, None);
+        let mut newest = None;
         self.emit(Event::ListStarted(resource)).await;
         loop {
             let body = self
@@ -150,6 +131,7 @@ impl Watcher {
                 .send(self.selection.list(params.clone())?, LIST_PATIENCE)
                 .await?;
             let mut page = ListReader::new(body, resource);
+            page.newest = newest;
             let mut metadata = None;
             while let Some(part) = page.next().await? {
                 match part {
@@ -166,7 +148,9 @@ impl Watcher {
             let metadata = metadata.filter(|metadata| !metadata.resource_version.is_empty());
             let metadata = metadata
                 .ok_or_else(|| Failure::Broken("the list has no resourceVersion".into()))?;
+            newest = page.newest;
             if metadata.r#continue.is_empty() {
+                self.last_change = newest;
                 self.version = metadata.resource_version;
                 self.emit(Event::ListFinished(resource)).await;
                 return Ok(Step::Watch);
@@ -178,39 +162,39 @@ impl Watcher {
     }
 
     async fn watch(&mut self) -> Result<Step, Failure> {
+        let watch = self.open(&self.version.clone()).await?;
+        self.follow(watch).await
+    }
+
+    async fn open(&mut self, version: &str) -> Result<WatchReader, Failure> {
         let seconds = fastrand::u32(WATCH_SECONDS);
-        let started = Instant::now();
-        let due = started + Duration::from_secs(seconds.into());
-        let body = self
-            .connection
-            .send(
-                self.selection.watch(&self.version, seconds)?,
-                WATCH_PATIENCE,
-            )
-            .await?;
+        let due = Instant::now() + Duration::from_secs(seconds.into());
+        let request = self.selection.watch(version, seconds)?;
+        let body = self.connection.send_now(request, WATCH_PATIENCE).await?;
+        Ok(WatchReader::new(body, self.selection.resource, due))
+    }
+
+    async fn follow(&mut self, mut watch: WatchReader) -> Result<Step, Failure> {
         if !std::mem::take(&mut self.warned).is_empty() {
-            info!(
-                "watching {} again, on {}",
-                self.selection.resource.plural(),
-                self.connection.server()
-            );
+            let server = self.connection.server();
+            info!("watching {} again, on {server}", self.kind());
         }
-        let outcome = self
-            .relay(WatchReader::new(body, self.selection.resource, due))
-            .await;
-        // Only a watch that lasted shows that the trouble is over.
-        if started.elapsed() > 2 * MAX_BACKOFF {
-            self.backoff = Duration::ZERO;
+        self.absent_interval = *ABSENT_RESOURCE_INTERVAL.start();
+        let started = Instant::now();
+        let outcome = self.relay(&mut watch).await;
+        if started.elapsed() > STEADY_WATCH {
+            self.backoff = Backoff::default();
         }
         match outcome {
-            Ok(()) if Instant::now() + Duration::from_secs(1) >= due => Ok(Step::Watch),
+            Ok(()) if Instant::now() + Duration::from_secs(1) >= watch.due => Ok(Step::Watch),
             Ok(()) => Err(Failure::Broken("the watch ended early".into())),
             Err(failure) => Err(failure),
         }
     }
 
-    async fn relay(&mut self, mut watch: WatchReader) -> Result<(), Failure> {
+    async fn relay(&mut self, watch: &mut WatchReader) -> Result<(), Failure> {
         while let Some(change) = watch.next().await? {
+            self.last_change = change.revision().or(self.last_change.take());
             if let Some(event) = change.event {
                 self.emit(event).await;
             }
@@ -222,67 +206,119 @@ impl Watcher {
     }
 
     async fn verify(&mut self) -> Result<Step, Failure> {
-        // Without selectors the server stops at the first object.
-        let request = self.selection.url.list(&ListParams::default().limit(1))?;
-        let mut page = ListReader::new(
-            self.connection.send(request, WATCH_PATIENCE).await?,
-            self.selection.resource,
-        );
-        let mut next = Step::ListConsistent;
-        while let Some(part) = page.next().await? {
-            if matches!(part, ListPart::Metadata(found) if !self.is_ahead_of(&found.resource_version))
-            {
-                next = Step::Watch;
+        let request = self.selection.current_version()?;
+        let mut body = self.connection.send(request, WATCH_PATIENCE).await?;
+        let current = body.whole::<Summary>().await?.metadata.resource_version;
+        Ok(
+            if current.is_none_or(|current| self.is_ahead_of(&current)) {
+                Step::ListConsistent
+            } else if self.cut_at.is_some_and(|time| time.elapsed() < BRIEF_CUT) {
+                Step::Watch
+            } else {
+                Step::Replay
+            },
+        )
+    }
+
+    async fn replay(&mut self) -> Result<Step, Failure> {
+        let Some(version) = self.last_change.as_ref().map(|change| change.version) else {
+            return Ok(Step::ListCached);
+        };
+        let replayed = async {
+            let mut watch = self.open(&version.saturating_sub(1).to_string()).await?;
+            let is_same = timeout(REPLAY_PATIENCE, self.repeats_last_change(&mut watch)).await;
+            Ok::<_, Failure>(is_same.unwrap_or(Ok(false))?.then_some(watch))
+        };
+        match replayed.await {
+            Ok(Some(watch)) => {
+                // The histories agree up to that change. Our bookmarks since then prove nothing.
+                (self.step, self.version) = (Step::Watch, version.to_string());
+                self.follow(watch).await
+            }
+            Err(failure) if failure.code() != Some(410) => Err(failure),
+            _ => Ok(Step::ListCached),
+        }
+    }
+
+    async fn repeats_last_change(&self, watch: &mut WatchReader) -> Result<bool, Failure> {
+        let last = self.last_change.as_ref();
+        while let Some(change) = watch.next().await? {
+            match change.revision().zip(last) {
+                Some((again, last)) if again == *last => return Ok(true),
+                // One transaction in etcd can write several objects.
+                Some((again, last)) if again.version == last.version => {}
+                _ => return Ok(false),
             }
         }
-        Ok(next)
+        Err(Failure::Broken("the watch ended early".into()))
     }
 
     /// Waits as long as the failure calls for, and picks the step to go on with.
-    async fn recover(&mut self, step: Step, failure: Failure) -> Step {
-        let resource = self.selection.resource;
-        let next = match (step, &failure, failure.code()) {
-            // Older clusters have no ServiceCIDRs, and their role for proxies doesn't grant them.
-            (_, _, Some(403 | 404))
-                if resource == Resource::ServiceCidrs && self.version.is_empty() =>
-            {
-                debug!("going without {}: {failure}", resource.plural());
-                self.emit(Event::ListStarted(resource)).await;
-                self.emit(Event::ListFinished(resource)).await;
-                sleep(ABSENT_RESOURCE_INTERVAL).await;
-                return Step::ListCached;
-            }
-            // The API is up, and a list would only add to its load or be refused too.
-            (Step::Watch | Step::Verify, _, Some(401 | 403 | 429)) => Step::Verify,
-            (Step::Watch, Failure::Broken(_), _) => Step::Verify,
-            _ => Step::ListCached,
-        };
-
-        let routine = step == Step::Watch
-            && (matches!(failure, Failure::Broken(_)) || failure.code() == Some(410));
-        if routine && self.backoff < MAX_BACKOFF {
+    async fn recover(&mut self, failure: Failure) -> Step {
+        if self.selection.fall_back(&failure) {
             debug!(
-                "the watch of {} was interrupted: {failure}",
-                resource.plural()
+                "asking for {} as of an older server: {failure}",
+                self.kind()
             );
-        } else {
-            self.report(&failure);
-            self.connection.start_over();
+            return self.step;
+        }
+        let code = failure.code();
+        if self.selection.resource == Resource::ServiceCidrs && matches!(code, Some(403 | 404)) {
+            return self.go_without(&failure).await;
         }
 
-        // Jitter keeps a cluster's nodes from coming back all at once.
-        let round = self.backoff.mul_f64(0.5 + fastrand::f64() / 2.0);
-        let mut pause = round / self.connection.cluster.servers().len() as u32;
+        let was_watching = self.step == Step::Watch;
+        if was_watching {
+            self.cut_at = (!matches!(failure, Failure::Unreachable(_))).then(Instant::now);
+        }
+        let next = match code {
+            // We have waited for our turn, and the server says when to come back.
+            Some(429) if self.step.is_list() => self.step,
+            Some(410) if was_watching => Step::ListCached,
+            _ if self.version.is_empty() || !self.selection.is_large() => Step::ListCached,
+            _ => Step::Verify,
+        };
+
+        let cluster = self.connection.cluster.clone();
+        let servers = cluster.servers().len() as u32;
+        let routine = was_watching && (matches!(failure, Failure::Broken(_)) || code == Some(410));
+        if routine && !self.backoff.is_long() {
+            debug!("the watch of {} was interrupted: {failure}", self.kind());
+        } else {
+            self.report(&failure);
+            // A new TLS handshake would only add to a busy server's load.
+            if code != Some(429) || servers > 1 {
+                self.connection.start_over();
+            }
+        }
+
+        let mut pause = self.backoff.next(cluster.spread.backoff_ceiling()) / servers;
         if let Failure::Refused {
             retry_after: Some(asked),
             ..
         } = failure
         {
-            pause = pause.max(asked.min(MAX_RETRY_AFTER));
+            pause = pause.max(retry_after(asked));
         }
-        self.backoff = (self.backoff * 2).clamp(FIRST_BACKOFF, MAX_BACKOFF);
         sleep(pause).await;
         next
+    }
+
+    /// Older clusters have no ServiceCIDRs, and their role for proxies doesn't grant them.
+    async fn go_without(&mut self, failure: &Failure) -> Step {
+        if failure.code() == Some(403) && !self.version.is_empty() {
+            // They were there, and probably still are.
+            self.report(failure);
+        } else {
+            debug!("going without {}: {failure}", self.kind());
+            self.version.clear();
+            self.emit(Event::ListStarted(self.selection.resource)).await;
+            self.emit(Event::ListFinished(self.selection.resource))
+                .await;
+        }
+        sleep(jittered(self.absent_interval)).await;
+        self.absent_interval = (self.absent_interval * 2).min(*ABSENT_RESOURCE_INTERVAL.end());
+        Step::ListCached
     }
 
     fn report(&mut self, failure: &Failure) {
@@ -293,10 +329,14 @@ impl Watcher {
             self.warned.insert(cause.clone(), Instant::now());
             warn!(
                 "can't follow {}, and will keep trying: {cause}",
-                self.selection.resource.plural()
+                self.kind()
             );
         }
         self.connection.cluster.metrics.api.set_last_error(cause);
+    }
+
+    fn kind(&self) -> &'static str {
+        self.selection.resource.plural()
     }
 
     fn is_ahead_of(&self, version: &str) -> bool {
