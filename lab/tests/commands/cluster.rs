@@ -185,12 +185,13 @@ fn manifests_are_read_as_the_agent_reads_them(c: &Cluster) -> Result<()> {
     });
     let claimants = claimants.into_iter().collect::<Result<Vec<_>>>()?;
 
-    let (findings, _) = check(node, &format!("--manifests={}", c.manifests()?.display()))?;
+    let (findings, _) = check(node, &format!("--manifests={}", file.display()))?;
     let typo = ["typo.yaml", "\"spec.clusterIp\"", "mean \"clusterIP\""];
     names(&findings, "manifests", &[&typo, &["typo is skipped"]])?;
     has_line(&node.proxy_log(), &typo)?;
-    fs::remove_file(file)?;
 
+    let (findings, _) = check(node, &format!("--manifests={}", c.manifests()?.display()))?;
+    fs::remove_file(file)?;
     names(&findings, "conflicts", &[&[&shared.to_string()]])?;
     let conflict = find(&findings, json!({"check": "conflicts"}))?["items"][0].as_str();
     let (winner, backend) = (claimants.iter())
