@@ -128,6 +128,7 @@ stored! { 2,
         pub serves_node_ports: u8,
         /// A ClusterIP with this address is left to the conntrack path, since whoever
         /// bound it, such as a node-local DNS cache, takes its traffic with netfilter rules.
+        /// IPVS would take the other paths' replies for those of its own connections.
         pub overrides_cluster_ip: u8,
     }
 }

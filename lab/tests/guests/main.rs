@@ -9,6 +9,8 @@ mod bandwidth;
 mod capture;
 mod devices;
 mod encryption;
+mod held;
+mod ipvs;
 mod kernel;
 mod protocols;
 mod testbed;
@@ -71,6 +73,11 @@ fn main() -> ExitCode {
         "kernel::without_xt_bpf_two_paths_serve_and_the_agent_is_not_ready",
         Box::new(kernel::without_xt_bpf_two_paths_serve_and_the_agent_is_not_ready),
     )];
+    trials.push(trial(
+        OURS,
+        "ipvs::there_and_back",
+        Box::new(ipvs::there_and_back),
+    ));
     let stage = Arc::new(Stage::default());
     for proxy in [OURS, Proxy::Conntrack, Proxy::Nftables, Proxy::Iptables] {
         let own = FOR_OURS.iter().filter(|_| proxy.is_ours());

@@ -2,6 +2,7 @@
 //! scheduler. How fast it does so is for that command to measure.
 
 mod handover;
+mod leave_ipvs;
 mod schedulers;
 mod trial;
 
@@ -27,11 +28,17 @@ fn main() -> ExitCode {
     let faults = faults::ALL
         .iter()
         .map(|fault| trial(format!("faults::{}", fault.name), || survives(fault)));
-    let handover = trial(
-        "handover::udp_is_served_at_every_step".into(),
-        handover::udp_is_served_at_every_step,
-    );
-    let trials = (faults.chain([handover]).chain(schedulers::trials())).collect();
+    let handovers = [
+        trial(
+            "handover::udp_is_served_at_every_step".into(),
+            handover::udp_is_served_at_every_step,
+        ),
+        trial(
+            "leave_ipvs::the_nodes_sockets_outlast_the_device".into(),
+            leave_ipvs::the_nodes_sockets_outlast_the_device,
+        ),
+    ];
+    let trials = (faults.chain(handovers).chain(schedulers::trials())).collect();
     libtest_mimic::run(&arguments, trials).exit_code()
 }
 

@@ -168,14 +168,12 @@ impl Kernel {
         let mut addresses = BTreeMap::<Ip, NodeAddress>::new();
         for address in &network.addresses {
             let entry = addresses.entry(address.ip.into()).or_default();
+            entry.overrides_cluster_ip = 1;
             if !network.is_ipvs(address) {
                 let serves_node_ports = config
                     .node_port_addresses
                     .serves(address.ip, &facts.primary_ips);
-                *entry = NodeAddress {
-                    serves_node_ports: serves_node_ports.into(),
-                    overrides_cluster_ip: 1,
-                };
+                entry.serves_node_ports = serves_node_ports.into();
             }
         }
         if self.addresses.replace(&addresses)? {

@@ -4,7 +4,7 @@ use anyhow::{Context, Result};
 
 use super::lifecycle::claim_pins;
 use crate::config::Config;
-use crate::datapath::{self, Layout1, Maps, attach, handover, iptables, nftables};
+use crate::datapath::{self, Layout1, Maps, attach, handover, iptables, ipvs, nftables};
 
 /// Removes everything that an agent with this pin dir has put in the kernel.
 pub fn cleanup(config: &Config) -> Result<()> {
@@ -27,6 +27,7 @@ pub fn cleanup(config: &Config) -> Result<()> {
     }
     attach::detach_all(&pins)?;
     nftables::remove_all(&pins)?;
+    ipvs::remove_traces()?;
     pins.clear()?;
     iptables::remove_forward_accept()
 }

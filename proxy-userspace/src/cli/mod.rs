@@ -9,6 +9,7 @@ mod connections;
 mod devices;
 mod explain;
 mod flows;
+mod leave_ipvs;
 mod observation;
 mod output;
 mod selector;
@@ -91,6 +92,8 @@ pub enum Command {
         #[command(flatten)]
         output: Output,
     },
+    /// Take over the connections of kube-proxy's IPVS mode, empty IPVS and remove kube-ipvs0
+    LeaveIpvs,
     /// Remove everything that the agent put in the kernel
     Cleanup,
     /// Have the chart's DaemonSet clean every node. `helm uninstall` runs this first
@@ -139,6 +142,10 @@ impl Command {
                 let findings = check::run(&later.over(flags)?)?;
                 output.show(&findings)?;
                 findings.verdict()
+            }
+            Self::LeaveIpvs => {
+                Config::resolve_nameless(flags)?.init_logging();
+                leave_ipvs::run(pin_dir)
             }
             Self::Cleanup => {
                 let config = Config::resolve_nameless(flags)?;

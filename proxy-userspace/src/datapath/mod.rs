@@ -9,6 +9,7 @@ pub(crate) mod features;
 mod flows;
 pub(crate) mod handover;
 pub(crate) mod iptables;
+pub(crate) mod ipvs;
 mod load;
 mod map;
 mod maps;

@@ -98,6 +98,12 @@ impl Network {
         }
     }
 
+    /// The index of [`IPVS_DEVICE`].
+    pub fn ipvs_device(&self) -> Option<u32> {
+        let device = self.links.iter().find(|link| link.name == IPVS_DEVICE);
+        device.map(|link| link.index)
+    }
+
     pub fn is_ipvs(&self, address: &Address) -> bool {
         self.link(address.device)
             .is_some_and(|link| link.name == IPVS_DEVICE)

@@ -10,7 +10,7 @@ use netlink_packet_core::{
 };
 use netlink_packet_route::RouteNetlinkMessage;
 use netlink_sys::Socket;
-use netlink_sys::protocols::{NETLINK_NETFILTER, NETLINK_ROUTE};
+use netlink_sys::protocols::{NETLINK_GENERIC, NETLINK_NETFILTER, NETLINK_ROUTE};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::socket::{setsockopt, sockopt};
 
@@ -44,6 +44,10 @@ impl Netlink {
     /// For the methods that take encoded messages.
     pub fn open_netfilter() -> io::Result<Self> {
         Self::bind(NETLINK_NETFILTER)
+    }
+
+    pub fn open_generic() -> io::Result<Self> {
+        Self::bind(NETLINK_GENERIC)
     }
 
     fn bind(protocol: isize) -> io::Result<Self> {

@@ -90,7 +90,7 @@ pub const GUEST: &[Tool] = &[
 ];
 
 /// What the tests that run only in a guest need besides.
-pub const IN_GUEST: &[Tool] = &[debian("wg", "wireguard-tools")];
+pub const IN_GUEST: &[Tool] = &[debian("ipset", "ipset"), debian("wg", "wireguard-tools")];
 
 const fn debian(program: &'static str, package: &'static str) -> Tool {
     let source = Source::Debian { package };

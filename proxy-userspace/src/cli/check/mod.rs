@@ -6,6 +6,7 @@ mod cluster;
 mod conntrack;
 mod finding;
 mod firewall;
+mod ipvs;
 mod machine;
 mod neighbours;
 mod placement;
@@ -100,7 +101,7 @@ fn of_node(config: &Config, chains: &Result<Vec<Chain>>, cluster: Option<&Cluste
             "kube-proxy-rules",
             shared(chains).map(|chains| firewall::kube_proxy_rules(chains, config)),
         ),
-        ("kube-ipvs0", neighbours::ipvs_device()),
+        ("kube-ipvs0", ipvs::leftovers()),
         (
             "forward-policy",
             shared(chains).map(|chains| firewall::forward_policy(chains, config)),

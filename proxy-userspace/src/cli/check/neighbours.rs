@@ -13,23 +13,6 @@ use crate::config::{Config, SocketLb};
 use crate::datapath::attach::Hook;
 use crate::datapath::cgroup::Cgroup;
 use crate::datapath::sys::{self, Target};
-use crate::network::IPVS_DEVICE;
-
-pub fn ipvs_device() -> Result<Finding> {
-    let has_it = Devices::read()?
-        .network
-        .links
-        .iter()
-        .any(|link| link.name == IPVS_DEVICE);
-    Ok(if has_it {
-        Finding::warn(
-            "kube-proxy's IPVS mode binds Service addresses to this device",
-            "stop kube-proxy, then run `kube-proxy --cleanup`, or `ip link delete kube-ipvs0` and `ipvsadm --clear`",
-        )
-    } else {
-        Finding::ok("absent")
-    })
-}
 
 /// The hooks or devices that each foreign program is on, by its name.
 #[derive(Default)]

@@ -59,6 +59,7 @@ const STATUS_ESTABLISHED: u32 = 0b1110;
 
 const STATUS_SEEN_REPLY: u32 = 0b10;
 const STATUS_ASSURED: u32 = 0b100;
+const STATUS_DNAT: u32 = 1 << 5;
 /// From here on, both ends have closed or one has reset.
 const TCP_LAST_ACK: u8 = 6;
 
@@ -84,6 +85,8 @@ pub struct Entry {
     pub is_answered: bool,
     /// For UDP, it has lasted long enough to be a stream.
     pub is_assured: bool,
+    /// Netfilter changes its destination. It doesn't for IPVS, which only records the backend here.
+    pub is_dnat: bool,
     /// In nanoseconds since 1970, if `nf_conntrack_timestamp` is set.
     pub started: Option<u64>,
     /// As `enum tcp_conntrack` numbers it. `None` for another protocol.
@@ -100,6 +103,11 @@ impl Entry {
     pub fn is_open(&self) -> bool {
         self.tcp_state.is_none_or(|state| state < TCP_LAST_ACK)
     }
+
+    /// An entry whose directions are in different zones counts as in the default one.
+    pub fn zone(&self) -> Zone {
+        (self.zone).map_or(Zone::Default, |id| Zone::OfBoth(u16::from_be_bytes(id)))
+    }
 }
 
 /// Packets find only the entries of their own zone, which is 0 unless a rule sets another.
@@ -108,6 +116,7 @@ pub enum Zone {
     Default,
     /// Requests are in zone 0.
     OfReplies(u16),
+    OfBoth(u16),
 }
 
 /// A connection that is under way, as it is written to the table.
@@ -216,9 +225,15 @@ impl Conntrack {
             mark,
             seconds,
         } = connection;
-        let (reply_zone, displaced_reply) = match zone {
-            Zone::Default => (Vec::new(), Some(flow.translated.reversed())),
-            Zone::OfReplies(id) => (plain(CTA_TUPLE_ZONE, &id.to_be_bytes()), None),
+        let (mut reply_zone, mut whole_zone) = (Vec::new(), Vec::new());
+        match zone {
+            Zone::Default => {}
+            Zone::OfReplies(id) => reply_zone = plain(CTA_TUPLE_ZONE, &id.to_be_bytes()),
+            Zone::OfBoth(id) => whole_zone = plain(CTA_ZONE, &id.to_be_bytes()),
+        }
+        let displaced_reply = reply_zone.is_empty().then(|| flow.translated.reversed());
+        let message = |tuple: &Tuple, attributes: &[Vec<u8>]| {
+            [message(tuple, attributes), whole_zone.clone()].concat()
         };
         let tcp = [
             plain(CTA_PROTOINFO_TCP_STATE, &[TCP_ESTABLISHED]),
@@ -330,6 +345,7 @@ pub(super) fn read_entry(attributes: &[u8]) -> Option<Entry> {
         },
         is_answered: number(CTA_STATUS) & STATUS_SEEN_REPLY != 0,
         is_assured: number(CTA_STATUS) & STATUS_ASSURED != 0,
+        is_dnat: number(CTA_STATUS) & STATUS_DNAT != 0,
         started: attribute(attributes, CTA_TIMESTAMP)
             .and_then(|times| array(times, CTA_TIMESTAMP_START))
             .map(u64::from_be_bytes),

@@ -24,6 +24,14 @@ const RULE_CHAIN: u16 = 2;
 const RULE_HANDLE: u16 = 3;
 const RULE_EXPRESSIONS: u16 = 4;
 const RULE_POSITION: u16 = 6;
+/// In a set's message and in that of its elements.
+const SET_NAME: u16 = 2;
+const SET_KEY_TYPE: u16 = 4;
+const SET_KEY_LEN: u16 = 5;
+const SET_ID: u16 = 10;
+const SET_ELEMENTS: u16 = 3;
+/// So that a list of them fits in an attribute's 64 KiB.
+const ELEMENTS_AT_ONCE: usize = 512;
 
 /// Only the socket that made the table can change it, and it goes with that socket.
 pub const OWNER: u32 = 2;
@@ -130,6 +138,27 @@ impl<'a> Batch<'a> {
         attributes.extend(before.map(|handle| plain(RULE_POSITION, &handle.to_be_bytes())));
         let place = if before.is_some() { 0 } else { NLM_F_APPEND };
         self.push(libc::NFT_MSG_NEWRULE, NLM_F_CREATE | place, &attributes)
+    }
+
+    /// Makes the set, unless it exists.
+    pub fn add_set(self, name: &str, key_type: u32, key_len: usize) -> Self {
+        let set = [
+            string(SET_NAME, name),
+            big_endian(SET_KEY_TYPE, key_type),
+            big_endian(SET_KEY_LEN, key_len as u32),
+            big_endian(SET_ID, 1),
+        ];
+        self.push(libc::NFT_MSG_NEWSET, NLM_F_CREATE, &set)
+    }
+
+    pub fn add_elements(self, set: &str, keys: &[Vec<u8>]) -> Self {
+        // An element of the list, its key and that key's value are each attribute 1.
+        let element = |key: &Vec<u8>| nested(1, &[nested(1, &[plain(1, key)])]);
+        keys.chunks(ELEMENTS_AT_ONCE).fold(self, |batch, keys| {
+            let elements = nested(SET_ELEMENTS, &Vec::from_iter(keys.iter().map(element)));
+            let list = [string(SET_NAME, set), elements];
+            batch.push(libc::NFT_MSG_NEWSETELEM, NLM_F_CREATE, &list)
+        })
     }
 
     pub fn remove_rule(self, chain: &str, handle: u64) -> Self {

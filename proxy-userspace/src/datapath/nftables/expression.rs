@@ -159,6 +159,31 @@ pub fn original(key: i32, to: Register) -> Expression {
     expression("ct", &[big_endian(1, to.0), key, plain(3, &[0])])
 }
 
+/// The packet's addresses, protocol and ports, in that order, are in `set`.
+pub fn tuple_is_in(family: Family, set: &str) -> Expression {
+    /// The registers can also be addressed in words of four bytes, from this number.
+    const WORDS: u32 = libc::NFT_REG32_00.cast_unsigned();
+    let address_words = Field::source(family).len / 4;
+    let protocol = WORDS + 2 * address_words;
+    let key = libc::NFT_META_L4PROTO.cast_unsigned();
+    [
+        load(Field::source(family), Register(WORDS)),
+        load(Field::destination(family), Register(WORDS + address_words)),
+        expression("meta", &[big_endian(1, protocol), big_endian(2, key)]),
+        load(Field::SOURCE_PORT, Register(protocol + 1)),
+        load(Field::DESTINATION_PORT, Register(protocol + 2)),
+        expression("lookup", &[string(1, set), big_endian(2, WORDS)]),
+    ]
+    .concat()
+}
+
+/// Has conntrack, which must come later, look the packet up in this zone.
+pub fn set_zone(id: u16) -> Expression {
+    let key = big_endian(2, libc::NFT_CT_ZONE.cast_unsigned());
+    let set = expression("ct", &[key, big_endian(4, FIRST.0)]);
+    [constant(&id.to_ne_bytes(), FIRST), set].concat()
+}
+
 /// The routing table says that the destination is this node.
 pub fn destination_is_local() -> Expression {
     const ADDRESS_TYPE: u32 = 3;

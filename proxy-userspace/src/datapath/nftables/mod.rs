@@ -6,6 +6,7 @@ mod keeper;
 mod localnet;
 mod modules;
 mod rules;
+pub(super) mod shelter;
 mod table;
 
 use std::path::Path;
