@@ -32,7 +32,7 @@ fn the_chart_passes_lint_with_each_part_on_and_off() -> Result<()> {
     let everything = format!(
         "{TWO_SERVERS} --set {monitoring},monitoring.labels.a=b,podLabels.a=b,podAnnotations.a=b"
     );
-    for settings in ["", &everything] {
+    for settings in ["", &everything, "--set mode=observe", "--set mode=remove"] {
         let report = helm(&format!("lint --strict deploy/chart {settings}"))?;
         assert!(report.contains("0 chart(s) failed"), "{report}");
     }
@@ -86,6 +86,64 @@ fn the_tc_path_is_on_unless_a_value_turns_it_off() -> Result<()> {
 }
 
 #[test]
+fn each_value_reaches_the_daemon_set() -> Result<()> {
+    let digest = format!("sha256:{}", "0".repeat(64));
+    let (by_digest, pinned) = (
+        format!("image.digest={digest}"),
+        format!("ebpf-proxy@{digest}\""),
+    );
+    // What it must then have, and what it must not.
+    #[rustfmt::skip]
+    let cases = [
+        (&*by_digest, &*pinned, "ebpf-proxy:"),
+        ("minReadySeconds=30", "minReadySeconds: 30", "minReadySeconds: 0"),
+        ("maxUnavailable=3", "maxUnavailable: 3", "10%"),
+        ("updateStrategy.type=OnDelete", "type: OnDelete", "rollingUpdate"),
+        ("securityContext.privileged=false", "HostToContainer", "Bidirectional"),
+        ("mode=observe", "- --observe\n", "10256"),
+        ("mode=observe", "containerPort: 10269", "10249"),
+        ("mode=remove,nodeSelector.pool=new", "- --until-kube-proxy", "pool: new"),
+        ("mode=remove,updateStrategy.type=OnDelete", "RollingUpdate", "OnDelete"),
+        ("mode=remove,remove.waitForKubeProxy=false", "- --cleanup", "--until-kube-proxy"),
+    ];
+    for (setting, present, absent) in cases {
+        let rendered = render(&format!(
+            "--show-only templates/daemonset.yaml --set {setting}"
+        ))?;
+        assert!(
+            rendered.contains(present) && !rendered.contains(absent),
+            "{setting}: {rendered}"
+        );
+    }
+    Ok(())
+}
+
+/// As after `helm upgrade --reuse-values` from the first release.
+#[test]
+fn the_values_that_an_earlier_chart_lacked_may_be_missing() -> Result<()> {
+    let added = "image.digest ports.probe ports.observeMetrics securityContext updateStrategy minReadySeconds remove";
+    let missing = String::from_iter(added.split(' ').map(|name| format!(" --set {name}=null")));
+    for (given, mode) in [
+        ("null", "serve"),
+        ("observe", "observe"),
+        ("remove", "remove"),
+    ] {
+        assert_eq!(
+            render(&format!("--set mode={given} {missing}"))?,
+            render(&format!("--set mode={mode}"))?
+        );
+    }
+    Ok(())
+}
+
+/// Applied with the rest, it would remove the proxy at once.
+#[test]
+fn a_template_has_no_uninstall_hook() -> Result<()> {
+    assert!(!render("")?.contains("helm.sh/hook"));
+    Ok(())
+}
+
+#[test]
 fn values_that_cannot_work_are_refused_by_name() {
     for (setting, cause) in [
         ("existingConfigMap=", "set apiServers or existingConfigMap"),
@@ -93,6 +151,12 @@ fn values_that_cannot_work_are_refused_by_name() {
         ("apiServers={192.0.2.1}", "apiServers"),
         ("socketLB=pods", "socketLB"),
         ("tcLB=pods", "tcLB"),
+        ("mode=watch", "mode"),
+        ("image.digest=0123", "digest"),
+        (
+            "updateStrategy.rollingUpdate.maxSurge=10%",
+            "maxSurge must be 0",
+        ),
         ("apiServer=https://192.0.2.1", "apiServer"),
     ] {
         let error = render(&format!("--set {setting}")).unwrap_err().to_string();

@@ -22,6 +22,8 @@ pub struct Image {
     pub default_arguments: &'static [&'static str],
     /// Other files, each with its place in the image.
     pub files: Vec<(PathBuf, &'static str)>,
+    /// The same for programs and libraries that its program uses.
+    pub helpers: Vec<(PathBuf, String)>,
 }
 
 impl Image {
@@ -37,6 +39,7 @@ impl Image {
             ]
             .map(|(source, place)| (workspace.join(source), place))
             .into(),
+            helpers: Vec::new(),
         }
     }
 }
@@ -95,8 +98,10 @@ pub fn write_variants(variants: &[(Arch, impl Borrow<Image>)], archive: &Path) -
 
 fn layer(image: &Image) -> Result<Vec<u8>> {
     let mut files = Files::new();
-    let others = image.files.iter().map(|file| (file, READABLE));
-    for ((source, place), mode) in others.chain([(&image.program, EXECUTABLE)]) {
+    let others = (image.files.iter()).map(|(source, place)| (source, *place, READABLE));
+    let helpers = (image.helpers.iter()).map(|(source, place)| (source, &**place, EXECUTABLE));
+    let program = (&image.program.0, image.program.1, EXECUTABLE);
+    for (source, place, mode) in others.chain(helpers).chain([program]) {
         let contents =
             fs::read(source).with_context(|| format!("cannot read {}", source.display()))?;
         files.insert(place.into(), (mode, contents));

@@ -1,7 +1,7 @@
-# Logs one line for each request: the pod that answered, or FAILED.
+# Logs one line for each request: what answered, or FAILED. One connection stays open, and the rest are new.
 apiVersion: v1
 kind: Pod
-metadata: {name: client}
+metadata: {name: NAME}
 spec:
   restartPolicy: Never
   containers:
@@ -11,7 +11,11 @@ spec:
         - sh
         - -c
         - |
+          {
+            for request in $(busybox seq 3000); do echo '?'; busybox sleep 1; done | busybox nc 10.96.0.81 80
+            echo FAILED
+          } &
           for request in $(busybox seq 3000); do
             busybox timeout 20 busybox wget -qO- http://10.96.0.80/hostname || echo FAILED
-            busybox usleep 200000
+            busybox sleep 1
           done

@@ -1,30 +1,39 @@
-//! The shipped image and manifest under a real kubelet, with RBAC on and no kube-proxy.
+//! The shipped image, chart and manifest under a real kubelet, from kube-proxy and back to it.
 //!
 //! It takes minutes, so only `cargo xtask vm --kubelet` and `cargo xtask test --full` run it.
 
+mod load;
+mod manual;
 mod rig;
 
-use std::collections::BTreeSet;
 use std::process::ExitCode;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::thread;
-use std::time::Duration;
+use std::sync::LazyLock;
+use std::time::{Duration, Instant};
 
-use anyhow::{Result, anyhow, ensure};
-use lab::{Host, program, within};
+use anyhow::{Context, Result, ensure};
+use lab::addresses::GATEWAY;
+use lab::within;
 use libtest_mimic::{Arguments, Trial};
+use serde_json::Value;
 
-use crate::rig::{NODE_IP, Rig, beside_tests};
+use crate::load::Load;
+use crate::manual::Manual;
+use crate::rig::{POD_CIDR, Rig};
 
 /// Every step waits for an emulated machine.
 const PATIENCE: Duration = Duration::from_secs(300);
+const IN_AGENT: &str = "kubectl -n kube-system exec daemonset/ebpf-proxy -- ebpf-proxy";
+const ROLLOUT: &str = "kubectl -n kube-system rollout status --timeout=300s daemonset/ebpf-proxy";
 
 fn main() -> ExitCode {
     let arguments = Arguments::from_args();
-    let trial = Trial::test("in_guest_the_shipped_daemonset_serves_and_restarts", || {
-        let rig = Rig::start().map_err(|error| format!("{error:#}"))?;
-        story(&rig).map_err(|error| format!("{error:#}\n\n{}", rig.report()).into())
-    })
+    let trial = Trial::test(
+        "in_guest_from_kube_proxy_and_back_as_the_manual_says",
+        || {
+            let rig = Rig::start().map_err(|error| format!("{error:#}"))?;
+            story(&rig).map_err(|error| format!("{error:#}\n\n{}", rig.report()).into())
+        },
+    )
     .with_ignored_flag(true);
     if !arguments.list && !arguments.is_ignored(&trial) {
         lab::seal();
@@ -32,123 +41,168 @@ fn main() -> ExitCode {
     libtest_mimic::run(&arguments, vec![trial]).exit_code()
 }
 
+fn announce(text: &str) {
+    static START: LazyLock<Instant> = LazyLock::new(Instant::now);
+    eprintln!("  {:4} s  {text}", START.elapsed().as_secs());
+}
+
 fn story(rig: &Rig) -> Result<()> {
-    step("the DaemonSet becomes Ready");
+    announce("kube-proxy serves the node");
     let api = rig.cluster.control_plane()?;
     within(PATIENCE, || api.get("/api/v1/nodes/guest"))?;
-    rig.apply(&beside_tests("../../../deploy/ebpf-proxy.yaml"))?;
-    rig.kubectl("-n kube-system wait --timeout=300s --for=jsonpath={.status.numberReady}=1 daemonset/ebpf-proxy")?;
+    rig.shell("kubectl apply -f $TESTS/kube-proxy.yaml")?;
+    let load = Load::prepare(rig)?;
+    load.add_clients("early")?;
 
-    step("an outside client uses a NodePort");
-    rig.apply(&beside_tests("workloads.yaml"))?;
-    rig.kubectl("rollout status --timeout=300s deployment/web")?;
-    let outsider = rig.cluster.outsider("outsider")?;
-    within(PATIENCE, || ask_node_port(&outsider))?;
-
-    step("a pod reaches the Deployment through its ClusterIP, and scaling is followed");
-    rig.apply(&beside_tests("client.yaml"))?;
-    client_has_reached(rig, 1)?;
-    rig.kubectl("scale deployment/web --replicas=2")?;
-    client_has_reached(rig, 2)?;
-
-    step("a rolling restart fails no connection");
-    let before = rig.kubectl("logs client")?.lines().count();
-    let from_outside = under_load(&outsider, || {
-        rig.kubectl("-n kube-system rollout restart daemonset/ebpf-proxy")?;
-        rig.kubectl("-n kube-system rollout status --timeout=300s daemonset/ebpf-proxy")
-    })?;
-    // A request that hangs is logged only when it gives up.
-    let after = rig.kubectl("logs client")?.lines().count();
-    let answers = within(PATIENCE, || {
-        let answers = rig.kubectl("logs client")?;
-        ensure!(
-            answers.lines().count() > after,
-            "the client pod has stopped"
-        );
-        Ok(answers)
-    })?;
-    ensure!(
-        !answers.contains("FAILED"),
-        "the client pod saw:\n{answers}"
-    );
-    let from_pod = answers.lines().count() - before;
-    ensure!(from_pod > 0 && from_outside > 0, "there was no load");
-    step(&format!(
-        "{from_pod} requests from the pod and {from_outside} from outside succeeded"
+    let mut manual = Manual::new(rig);
+    let acts: [fn(&Rig, &Load, &mut Manual) -> Result<()>; 5] = [
+        observe,
+        serve_and_upgrade,
+        uninstall_with_no_kube_proxy,
+        remove,
+        serve_by_manifest_and_uninstall_at_once,
+    ];
+    let mut rounds = 0;
+    for act in acts {
+        rounds += load.during(|| act(rig, &load, &mut manual))?;
+    }
+    manual.require_finished()?;
+    let from_pods = load.count_from_pods()?;
+    announce(&format!(
+        "{from_pods} requests from pods and {rounds} rounds from outside succeeded, and none failed"
     ));
-
-    step("the chart takes the manifest's place, and fails no connection");
-    under_load(&outsider, || {
-        rig.kubectl("-n kube-system delete --cascade=foreground daemonset/ebpf-proxy")?;
-        rig.kubectl("-n kube-system delete serviceaccount,clusterrole,clusterrolebinding -l app.kubernetes.io/name=ebpf-proxy")?;
-        rig.install_chart()?;
-        rig.kubectl("-n kube-system wait --timeout=300s --for=jsonpath={.status.numberReady}=1 daemonset/ebpf-proxy")
-    })?;
-
-    step("the commands work in the agent's pod");
-    let services =
-        rig.kubectl("-n kube-system exec daemonset/ebpf-proxy -- ebpf-proxy services web")?;
-    ensure!(services.matches("active").count() == 2, "{services}");
     Ok(())
 }
 
-fn step(text: &str) {
-    eprintln!("  {text}");
-}
-
-fn ask_node_port(client: &Host) -> Result<()> {
-    let answer = client.run(
-        program("curl")?
-            .args([
-                "--silent",
-                "--show-error",
-                "--noproxy",
-                "*",
-                "--max-time",
-                "20",
-            ])
-            .arg(format!("http://{NODE_IP}:30080/hostname")),
-    )?;
-    ensure!(
-        answer.starts_with("web-"),
-        "the NodePort answered {answer:?}"
-    );
-    Ok(())
-}
-
-fn client_has_reached(rig: &Rig, count: usize) -> Result<()> {
+fn observe(rig: &Rig, _: &Load, manual: &mut Manual) -> Result<()> {
+    manual.follow("Try it")?;
     within(PATIENCE, || {
-        thread::sleep(Duration::from_secs(2));
-        let log = rig.kubectl("logs client")?;
-        let pods: BTreeSet<_> = log
-            .lines()
-            .filter(|line| line.starts_with("web-"))
-            .collect();
-        ensure!(
-            pods.len() == count,
-            "the client reached {pods:?}, not {count} pods"
-        );
+        let found: Value = rig.shell(&format!("{IN_AGENT} status -o json"))?.parse()?;
+        ensure!(found["same"].as_u64() >= Some(30), "{found}");
+        ensure!(found["different"] == 0 && found["pending"] == 0, "{found}");
+        ensure!(found["kube_proxy_error"].is_null(), "{found}");
+        Ok(())
+    })?;
+    let findings = manual.follow("Read the findings")?;
+    ensure!(
+        !findings.contains("FAIL") && findings.contains("observing"),
+        "{findings}"
+    );
+    require_clean_node(rig)
+}
+
+fn serve_and_upgrade(rig: &Rig, load: &Load, manual: &mut Manual) -> Result<()> {
+    manual.follow("Take the traffic")?;
+    load.add_clients("late")?;
+    manual.follow("Stop kube-proxy")?;
+    let rules = on_node(rig, "iptables-save -t nat")?;
+    ensure!(!rules.contains("KUBE-SERVICES"), "{rules}");
+
+    let values = manual::least_capabilities()?;
+    rig.shell(&format!(
+        "cat >>values.yaml <<END\n  tag: next\nremove: {{patienceSeconds: 60}}\n{values}END"
+    ))?;
+    manual.follow("Upgrade")?;
+    let pod = rig.shell("kubectl -n kube-system get pods -l ebpf-proxy/mode=serve -o yaml")?;
+    ensure!(
+        pod.contains(":next") && pod.contains("privileged: false"),
+        "{pod}"
+    );
+
+    announce("scaling is followed");
+    rig.shell("kubectl scale deployment/web --replicas=2")?;
+    load.await_web_pods("late", 2)?;
+    let services = rig.shell(&format!("{IN_AGENT} services web"))?;
+    ensure!(services.matches("active").count() == 2, "{services}");
+    ensure!(!leftovers(rig)?.is_empty(), "the inspection is blind");
+    Ok(())
+}
+
+fn uninstall_with_no_kube_proxy(rig: &Rig, _: &Load, manual: &mut Manual) -> Result<()> {
+    let spec = || rig.shell("kubectl -n kube-system get daemonset ebpf-proxy -o jsonpath={.spec}");
+    let before = spec()?;
+    let refusal = manual
+        .repeat(9)
+        .err()
+        .context("it uninstalled")?
+        .to_string();
+    ensure!(
+        refusal.contains("Start kube-proxy on every node"),
+        "{refusal}"
+    );
+    ensure!(spec()? == before, "the DaemonSet has changed");
+    announce("it stopped, and the release is rolled back");
+    rig.shell(&format!(
+        "helm rollback ebpf-proxy 3 --namespace kube-system; {ROLLOUT}"
+    ))
+    .map(drop)
+}
+
+fn remove(rig: &Rig, _: &Load, manual: &mut Manual) -> Result<()> {
+    manual.follow("Start kube-proxy again")?;
+    manual.follow("Give the traffic back")?;
+    require_clean_node(rig)?;
+    manual.follow("Uninstall")?;
+    require_clean_cluster(rig)
+}
+
+fn serve_by_manifest_and_uninstall_at_once(rig: &Rig, _: &Load, manual: &mut Manual) -> Result<()> {
+    announce(
+        "the manifest serves, and the chart takes its place with a first API server that is down",
+    );
+    let servers = format!(
+        "https://{}:1,{}",
+        GATEWAY.v4,
+        rig.cluster.control_plane()?.url()
+    );
+    rig.shell(&format!(
+        "kubectl apply -f deploy/ebpf-proxy.yaml
+        {ROLLOUT}
+        kubectl delete --cascade=foreground -f deploy/ebpf-proxy.yaml
+        helm install ebpf-proxy deploy/chart --namespace kube-system \
+            --set 'apiServers={{{servers}}}' --set config.clusterCIDR={POD_CIDR}
+        {ROLLOUT}"
+    ))?;
+    manual.repeat(9)?;
+    require_clean_cluster(rig)?;
+    require_clean_node(rig)
+}
+
+fn on_node(rig: &Rig, script: &str) -> Result<String> {
+    rig.shell(&format!(
+        "kubectl exec inspector -- busybox chroot /node /bin/sh -ec 'PATH=/usr/sbin:/usr/bin; {script}'"
+    ))
+}
+
+/// The node's programs, links, pins and rules that are neither runc's nor kube-proxy's.
+fn leftovers(rig: &Rig) -> Result<Vec<String>> {
+    let objects = on_node(rig, "bpftool prog show; bpftool link show")?;
+    let objects = (objects.lines())
+        .filter(|line| line.starts_with(|c: char| c.is_ascii_digit()))
+        .filter(|line| !line.contains("cgroup_device"));
+    let rest = on_node(
+        rig,
+        "ls /sys/fs/bpf; nft list tables; iptables-save; tc qdisc",
+    )?;
+    let rest = (rest.lines()).filter(|line| line.contains("ebpf-proxy") || line.contains("clsact"));
+    Ok(objects.chain(rest).map(str::to_owned).collect())
+}
+
+fn require_clean_node(rig: &Rig) -> Result<()> {
+    // The kernel frees a program a moment after its last use.
+    within(Duration::from_secs(30), || {
+        let left = leftovers(rig)?;
+        ensure!(left.is_empty(), "the node still has {left:#?}");
         Ok(())
     })
 }
 
-/// Asks the NodePort until `work` is done, and returns how often. One failure fails it.
-fn under_load<T>(client: &Host, work: impl FnOnce() -> Result<T>) -> Result<usize> {
-    const MOST_REQUESTS: usize = 3000;
-    let done = AtomicBool::new(false);
-    thread::scope(|scope| {
-        let load = scope.spawn(|| {
-            let mut requests = 0;
-            while requests < MOST_REQUESTS && !done.load(Ordering::Relaxed) {
-                ask_node_port(client)?;
-                requests += 1;
-                thread::sleep(Duration::from_millis(100));
-            }
-            Ok(requests)
-        });
-        let outcome = work();
-        done.store(true, Ordering::Relaxed);
-        outcome?;
-        load.join().map_err(|_| anyhow!("the client panicked"))?
+fn require_clean_cluster(rig: &Rig) -> Result<()> {
+    const KINDS: &str = "daemonsets,pods,jobs,configmaps,secrets,serviceaccounts,roles,rolebindings,clusterroles,clusterrolebindings";
+    within(PATIENCE, || {
+        let names = rig.shell(&format!("kubectl -n kube-system get {KINDS} -o name"))?;
+        let left = Vec::from_iter(names.lines().filter(|name| name.contains("ebpf-proxy")));
+        ensure!(left.is_empty(), "the cluster still has {left:?}");
+        Ok(())
     })
 }

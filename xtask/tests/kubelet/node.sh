@@ -1,11 +1,11 @@
 #!/bin/sh
-# Makes a guest into a node with containerd, the bridge CNI plugin and no kube-proxy.
+# Makes a guest into a node with containerd and the bridge CNI plugin.
 set -eu
 
 # A kubelet changes the whole machine's settings. Only a guest has this file.
 test -e /run/guest/job
 
-modprobe virtio_net
+modprobe -a virtio_net nf_conntrack
 ip address add "$NODE_IP/16" dev eth0
 ip link set eth0 up
 ip route add default via "$GATEWAY"
@@ -35,9 +35,11 @@ disable_apparmor = true
 bin_dir = "$CONTAINER_RUNTIME/usr/lib/cni"
 END
 containerd --config /run/containerd.toml --log-level warn &
-for image in "$BUSYBOX_IMAGE" "$AGENT_IMAGE"; do
+for image in "$BUSYBOX_IMAGE" "$KUBE_PROXY_IMAGE" "$AGENT_IMAGE"; do
     ctr --connect-timeout 120s --namespace k8s.io images import "$image"
 done
+# For the upgrade.
+ctr --namespace k8s.io images tag "localhost/ebpf-proxy:$VERSION" localhost/ebpf-proxy:next
 
 cat >/run/kubelet.yaml <<END
 apiVersion: kubelet.config.k8s.io/v1beta1

@@ -1,17 +1,18 @@
 //! A lab control plane whose only node is a guest with a real kubelet.
 
 use std::net::Ipv4Addr;
+use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use lab::addresses::GATEWAY;
 use lab::{Cluster, Cni, Config, Process, Proxy, program};
 use serde_json::json;
 use tempfile::TempDir;
 
-const POD_CIDR: &str = "10.244.0.0/24";
+pub const POD_CIDR: &str = "10.244.0.0/24";
 pub const NODE_IP: Ipv4Addr = Ipv4Addr::from_bits(GATEWAY.v4.to_bits() + 200);
 
 pub struct Rig {
@@ -19,9 +20,10 @@ pub struct Rig {
     pub cluster: Cluster,
     /// Outside `/run`, which the guest replaces with its own.
     shared: TempDir,
+    home: PathBuf,
 }
 
-pub fn beside_tests(name: &str) -> PathBuf {
+fn beside_tests(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR"))
         .join("tests/kubelet")
         .join(name)
@@ -40,41 +42,35 @@ impl Rig {
 
         let mut rig = Self {
             processes: Vec::new(),
+            home: cluster.scratch_dir()?,
             cluster,
             shared: tempfile::tempdir()?,
         };
+        symlink(beside_tests("../../../deploy"), rig.home.join("deploy"))?;
         rig.start_guest()?;
         rig.start_controllers()?;
         rig.write_kubeadm_config_map()?;
         Ok(rig)
     }
 
-    pub fn kubectl(&self, arguments: &str) -> Result<String> {
-        let mut kubectl = self.administrator("kubectl")?;
-        kubectl.arg("--cache-dir").arg(self.shared.path());
-        self.cluster
-            .fabric()
-            .run(kubectl.args(arguments.split(' ')))
-    }
-
-    pub fn apply(&self, file: &Path) -> Result<()> {
-        let mut kubectl = self.administrator("kubectl")?;
-        kubectl.arg("--cache-dir").arg(self.shared.path());
-        self.cluster
-            .fabric()
-            .run(kubectl.args(["apply", "-f"]).arg(file))
-            .map(drop)
-    }
-
-    /// As the manual does it, with a first API server that is down.
-    pub fn install_chart(&self) -> Result<()> {
-        let (down, up) = (GATEWAY.v4, self.cluster.control_plane()?.url());
-        let mut helm = self.administrator("helm")?;
-        helm.args(["install", "ebpf-proxy", "--namespace", "kube-system"])
-            .arg(beside_tests("../../../deploy/chart"))
-            .args(["--set", &format!("apiServers={{https://{down}:1,{up}}}")])
-            .args(["--set", &format!("config.clusterCIDR={POD_CIDR}")]);
-        self.cluster.fabric().run(&mut helm).map(drop)
+    /// Runs `script` as an administrator would, in a folder that has the checkout's `deploy`.
+    /// Returns all that it prints.
+    pub fn shell(&self, script: &str) -> Result<String> {
+        let mut shell = program("sh")?;
+        shell
+            .args(["-ec", &format!("exec 2>&1\n{script}")])
+            .current_dir(&self.home)
+            .env("HOME", &self.home)
+            .env(
+                "KUBECONFIG",
+                self.cluster.control_plane()?.admin_kubeconfig(),
+            )
+            .env("REGISTRY", "localhost")
+            .env("TESTS", beside_tests(""));
+        let output = self.cluster.fabric().enter(|| Ok(shell.output()?))?;
+        let text = String::from_utf8_lossy(&output.stdout);
+        ensure!(output.status.success(), "this failed:\n{script}\n\n{text}");
+        Ok(text.into())
     }
 
     /// What helps to explain a failure.
@@ -86,13 +82,12 @@ impl Rig {
             report += &fs::read_to_string(entry.path().join("console")).unwrap_or_default();
         }
         for query in [
-            "get nodes,pods,events --all-namespaces",
-            "-n kube-system logs daemonset/ebpf-proxy --tail=40",
+            "kubectl get nodes,pods,events --all-namespaces",
+            "kubectl -n kube-system logs daemonset/ebpf-proxy --all-containers --tail=40",
+            "kubectl -n kube-system logs daemonset/kube-proxy --tail=20",
         ] {
             report += "\n\n";
-            report += &self
-                .kubectl(query)
-                .unwrap_or_else(|error| error.to_string());
+            report += &self.shell(query).unwrap_or_else(|error| error.to_string());
         }
         report
     }
@@ -155,9 +150,15 @@ impl Rig {
             .args(["--tap", "guest", "--", "env"])
             .arg(format!("NODE_IP={NODE_IP}"))
             .arg(format!("GATEWAY={}", GATEWAY.v4))
+            .arg(concat!("VERSION=", env!("CARGO_PKG_VERSION")))
             .arg(format!("POD_CIDR={POD_CIDR}"))
             .arg(format!("KUBECONFIG={}/kubeconfig", shared.display()));
-        for name in ["CONTAINER_RUNTIME", "AGENT_IMAGE", "BUSYBOX_IMAGE"] {
+        for name in [
+            "CONTAINER_RUNTIME",
+            "AGENT_IMAGE",
+            "BUSYBOX_IMAGE",
+            "KUBE_PROXY_IMAGE",
+        ] {
             guest.arg(format!("{name}={}", given(name)?));
         }
         self.cluster

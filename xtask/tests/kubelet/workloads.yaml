@@ -22,3 +22,16 @@ spec:
   clusterIP: 10.96.0.80
   selector: {app: web}
   ports: [{port: 80, targetPort: 8080, nodePort: 30080}]
+---
+# For looking at the node.
+apiVersion: v1
+kind: Pod
+metadata: {name: inspector}
+spec:
+  hostNetwork: true
+  containers:
+    - name: inspector
+      image: localhost/busybox:test
+      securityContext: {privileged: true}
+      volumeMounts: [{name: node, mountPath: /node, mountPropagation: HostToContainer}]
+  volumes: [{name: node, hostPath: {path: /}}]
