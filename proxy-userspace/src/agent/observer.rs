@@ -13,7 +13,7 @@ use crate::datapath::conntrack::{self, Translation};
 use crate::http::{self, Health};
 use crate::kube_proxy::KubeProxy;
 use crate::metrics::Metrics;
-use crate::model::{Event, Model};
+use crate::model::{Event, Model, Resource};
 use crate::observe::{Comparison, Detector, Locator, Observation};
 use crate::{admin, datapath, source};
 
@@ -136,6 +136,10 @@ struct Observer {
 
 impl Observer {
     fn on_event(&mut self, event: Event) -> Result<()> {
+        // A list passes over the states since the last watch.
+        if let Event::ListFinished(Resource::Services | Resource::Slices) = event {
+            self.comparison.unsettle(Instant::now());
+        }
         self.model.apply(event);
         // Only a serving agent's metrics use these, and they would pile up.
         self.model.take_changes();
