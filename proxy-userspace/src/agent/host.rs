@@ -158,7 +158,11 @@ pub fn tune_conntrack(conntrack: &Conntrack) {
 }
 
 fn set(parameter: &Path, value: impl std::fmt::Display) {
-    if let Err(error) = fs::write(parameter, value.to_string()) {
+    let value = value.to_string();
+    // Without privilege it can't be written, which is no matter if the node has set it.
+    if !fs::read_to_string(parameter).is_ok_and(|present| present.trim() == value)
+        && let Err(error) = fs::write(parameter, &value)
+    {
         tracing::warn!("can't set {} to {value}: {error}", parameter.display());
     }
 }
