@@ -2,7 +2,8 @@
 
 use std::collections::BTreeSet;
 use std::io;
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 
 use proxy_common::service::NodeId;
 use proxy_common::time::Moment;
@@ -58,11 +59,11 @@ impl Handshakes {
                 reading.overdue.push(node);
                 // In this order: the kernel writes a slot only once its time is zero.
                 stored_node.store(0, Relaxed);
-                waiting_since.store(0, Relaxed);
+                waiting_since.store(0, Release);
             } else if millis == 0 && !keeps(node) {
-                stored_node.store(0, Relaxed);
+                stored_node.store(0, SeqCst);
                 // Had a handshake just begun, it would wait for ever with no node.
-                if waiting_since.load(Relaxed) != 0 {
+                if waiting_since.load(SeqCst) != 0 {
                     stored_node.store(node.id, Relaxed);
                 }
             }
