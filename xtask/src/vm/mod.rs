@@ -27,6 +27,8 @@ use crate::workspace::{TestBinary, Workspace};
 const TRAFFIC_TESTS: &str = "traffic";
 /// One cluster that uses every program: UDP and NodePorts take the tc and conntrack paths.
 const QUICK_CHECK: &str = "routed/socket_lb_all/";
+/// Single packets through the tc programs, as the kernel has compiled them for its processor.
+const PACKET_TESTS: &str = "packets";
 /// The agent's tests that start API servers, and ask nothing of the kernel.
 const API_TESTS: &str = "control_plane";
 /// Those that change the whole machine.
@@ -79,7 +81,8 @@ pub fn run(workspace: &Workspace, args: &[String]) -> Result<()> {
     totals.finish()
 }
 
-/// What `cargo xtask test --full` adds: a boot of each kernel, and the kubelet on the newest.
+/// What `cargo xtask test --full` adds: a boot of each kernel on each architecture, and the
+/// kubelet on the newest.
 pub fn run_slow_tests(workspace: &Workspace, binaries: &[TestBinary]) -> Totals {
     let options = |series| Options {
         series,
@@ -91,18 +94,41 @@ pub fn run_slow_tests(workspace: &Workspace, binaries: &[TestBinary]) -> Totals 
         let mut job = job_for_tests(workspace, Arch::Amd64)?;
         add_test(&mut job, find(binaries, MODULE_TESTS)?, selection);
         add_test(&mut job, find(binaries, GUEST_TESTS)?, selection);
-        let mut totals = Totals::default();
-        let succeeded = guest.run(&job, &mut totals)?;
-        totals.note_outcome(succeeded);
-        ensure!(totals != Totals::default(), "the guest ran no test");
-        Ok(totals)
+        count_tests(&guest, &job)
     };
 
     let mut total = Totals::default();
     total.add_part(boot(Series::OLDEST, &[]));
     total.add_part(boot(Series::NEWEST, &WITHOUT_KUBE_PROXY));
     total.add_part(kubelet::run(workspace, &options(Series::NEWEST)));
+    total.add_part(on_arm64(workspace, options(Series::OLDEST), &[]));
+    total.add_part(on_arm64(workspace, options(Series::NEWEST), &[QUICK_CHECK]));
     total
+}
+
+/// The packet tests, and the traffic tests that `selection` names.
+fn on_arm64(workspace: &Workspace, options: Options, selection: &[&str]) -> Result<Totals> {
+    let arch = Arch::Arm64;
+    let guest = Guest::prepare(&Options { arch, ..options })?;
+    let workspace = &workspace.for_arch(arch);
+    let mut job = job_for_tests(workspace, arch)?;
+    job.export("EBPF_PROXY_BIN", workspace.agent().as_os_str());
+    for (name, selection) in [(PACKET_TESTS, &[][..]), (TRAFFIC_TESTS, selection)] {
+        add_test(
+            &mut job,
+            find(&workspace.build_test(name)?, name)?,
+            selection,
+        );
+    }
+    count_tests(&guest, &job)
+}
+
+fn count_tests(guest: &Guest, job: &Job) -> Result<Totals> {
+    let mut totals = Totals::default();
+    let succeeded = guest.run(job, &mut totals)?;
+    totals.note_outcome(succeeded);
+    ensure!(totals != Totals::default(), "the guest ran no test");
+    Ok(totals)
 }
 
 /// Loads every program and passes traffic on the oldest supported kernel.

@@ -50,6 +50,11 @@ impl Qemu {
             Arch::Arm64 => ("virt", "neoverse-n1", "pci-serial"),
         };
         command.args(["-machine", machine, "-cpu", processor]);
+        if !self.arch.is_native() {
+            // Its clock counts 2 ns an instruction. Otherwise this slow guest would miss the
+            // tests' deadlines whenever this machine is busy.
+            command.args(["-icount", "shift=1"]);
+        }
         for (index, port) in serial_ports.iter().enumerate() {
             command.args(["-chardev", &format!("{port},id=tty{index}")]);
             command.args(["-device", &format!("{serial},chardev=tty{index}")]);
