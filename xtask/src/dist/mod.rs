@@ -21,6 +21,7 @@ use crate::progress::announce;
 use crate::workspace::Workspace;
 
 const IMAGE: &str = "ebpf-proxy-image.tar";
+/// For each architecture, since a node pulls only its own.
 const IMAGE_SIZE_LIMIT: u64 = 20_000_000;
 
 pub fn run(workspace: &Workspace, args: &[String]) -> Result<()> {
@@ -74,9 +75,10 @@ fn pack_image(workspace: &Workspace, binaries: &[Binary], archive: &Path) -> Res
     let variant = |binary: &Binary| (binary.arch, Image::of_agent(&binary.path, &workspace.root));
     image::write_variants(&Vec::from_iter(binaries.iter().map(variant)), archive)?;
     let size = archive.metadata()?.len();
+    let limit = IMAGE_SIZE_LIMIT * binaries.len() as u64;
     ensure!(
-        size < IMAGE_SIZE_LIMIT,
-        "the image has grown to {size} bytes, past its limit of {IMAGE_SIZE_LIMIT}"
+        size < limit,
+        "the image has grown to {size} bytes, past its limit of {limit}"
     );
     Ok(())
 }
