@@ -16,6 +16,7 @@ use crate::{Backend, Cluster, Cni, Config, ControlPlane, Family, Host, Process, 
 use crate::{cgroup, meanwhile, tcp, within};
 
 const SERVICES: usize = 500;
+const STARTED_TOGETHER: usize = 5;
 /// Long enough for kube-proxy to give its connection up.
 const NETWORK_OUTAGE: Duration = Duration::from_secs(60);
 const SERVER_OUTAGE: Duration = Duration::from_secs(20);
@@ -151,10 +152,18 @@ impl Herd<'_> {
             })?;
             let log = site.logs.join(format!("{name}.log"));
             let process = host.spawn(&mut command.context("no proxy")?, &log)?;
-            let watcher = Watcher { host, process };
-            within(Duration::from_secs(120), || self.is_followed_by(&watcher))
+            self.watchers.push(Watcher { host, process });
+            if self.watchers.len().is_multiple_of(STARTED_TOGETHER) {
+                self.wait_until_followed()?;
+            }
+        }
+        self.wait_until_followed()
+    }
+
+    fn wait_until_followed(&self) -> Result<()> {
+        for watcher in self.watchers.iter().rev().take(STARTED_TOGETHER) {
+            within(Duration::from_secs(120), || self.is_followed_by(watcher))
                 .with_context(|| watcher.process.log())?;
-            self.watchers.push(watcher);
         }
         Ok(())
     }
