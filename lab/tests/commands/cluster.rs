@@ -78,6 +78,9 @@ clientConnection: {{kubeconfig: {kubeconfig:?}}}\nconntrack: {{maxPerCore: 0}}\n
     let stranger = at("stranger", [203, 0, 113, 9].into(), 80)?;
     let on_link = at("on-link", [192, 168, 0, 77].into(), 80)?;
     let rival = at("rival", web.cluster_ips.v4.into(), 80)?;
+    let labelled = c.service_nowait("labelled", |s| {
+        s.with(|s| (s.labels).insert("service.kubernetes.io/headless".into(), String::new()))
+    })?;
     let misnamed = (0..12).map(|_| c.service_nowait("typo", |s| s.annotation(DATAPATH, "c\x1b")));
     let misnamed = misnamed.collect::<Result<Vec<_>>>()?;
     node.nft(&format!(
@@ -102,7 +105,7 @@ clientConnection: {{kubeconfig: {kubeconfig:?}}}\nconntrack: {{maxPerCore: 0}}\n
     let findings = json(node, &line)?;
     let (pod_ip, web_ip) = (pod.ips().v4.to_string(), web.cluster_ips.v4.to_string());
     let health_port = web.health_check_port.context("no health port")?.to_string();
-    let expected: [(_, &[&[&str]]); 8] = [
+    let expected: [(_, &[&[&str]]); 9] = [
         (
             "addresses",
             &[
@@ -111,6 +114,7 @@ clientConnection: {{kubeconfig: {kubeconfig:?}}}\nconntrack: {{maxPerCore: 0}}\n
             ],
         ),
         ("conflicts", &[&[&rival.name, "loses TCP", &web_ip]]),
+        ("labels", &[&[&labelled.name]]),
         ("capacity", &[&["--max-frontends is 5"]]),
         ("dnat-rules", &[&[&stranger.name, "ip own divert"]]),
         ("health-check-ports", &[&[&web.name, &health_port]]),

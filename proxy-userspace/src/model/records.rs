@@ -49,6 +49,8 @@ pub struct Service {
     pub scheduler: Option<Name>,
     /// The `ebpf-proxy/datapath` annotation.
     pub datapath: Option<Name>,
+    /// It has a ClusterIP all the same. kube-proxy 1.34 ignores such a Service.
+    pub is_labelled_headless: bool,
     /// Entries that were left out because they can't be parsed.
     pub invalid: Box<[InvalidValue]>,
 }

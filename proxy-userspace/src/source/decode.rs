@@ -140,6 +140,7 @@ fn service(
             .filter(|&port| port != 0 && checks_health),
         scheduler: not_empty(metadata.annotations.scheduler),
         datapath: not_empty(metadata.annotations.datapath),
+        is_labelled_headless: metadata.labels.headless,
         invalid: invalid.into(),
     };
     decoded.event = Event::Put(Object::Service(key, service.into()));

@@ -55,7 +55,7 @@ fn story(rig: &Rig) -> Result<()> {
     load.add_clients("early")?;
 
     let mut manual = Manual::new(rig);
-    let acts: [fn(&Rig, &Load, &mut Manual) -> Result<()>; 5] = [
+    let acts = [
         observe,
         serve_and_upgrade,
         uninstall_with_no_kube_proxy,

@@ -124,6 +124,7 @@ fn of_cluster(config: &Config, chains: &Result<Vec<Chain>>, cluster: &Cluster) -
     results.extend([
         ("addresses", Ok(services::addresses(cluster))),
         ("annotations", Ok(services::annotations(cluster))),
+        ("labels", Ok(services::labels(cluster))),
         ("conflicts", Ok(services::conflicts(&forecast))),
         ("capacity", Ok(services::capacity(&forecast, config))),
         ("pod-range", placement::pod_range(cluster, config)),

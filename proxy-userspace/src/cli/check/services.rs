@@ -49,6 +49,18 @@ pub fn annotations(cluster: &Cluster) -> Finding {
     )
 }
 
+pub fn labels(cluster: &Cluster) -> Finding {
+    let labelled = (cluster.plans.iter().map(|(key, _)| key)).filter(|key| {
+        (cluster.model.get(key)).is_some_and(|(service, _)| service.is_labelled_headless)
+    });
+    let remedy = "remove the label. To keep a Service from every node's proxy, label it service.kubernetes.io/service-proxy-name";
+    Finding::about(
+        labelled.map(|key| (key.to_string(), remedy)),
+        "no Service with a ClusterIP is labelled as headless",
+        "these would be served, though kube-proxy 1.34 ignores them for their label service.kubernetes.io/headless",
+    )
+}
+
 pub fn conflicts(forecast: &Forecast) -> Finding {
     let items = forecast.conflicts.iter().map(|conflict| {
         let frontend = conflict.frontend;
