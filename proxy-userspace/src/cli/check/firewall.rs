@@ -47,7 +47,7 @@ pub fn kube_proxy_rules(chains: &[Chain], config: &Config) -> Finding {
             "kube-proxy has rules in {}; left behind, they go stale",
             some_of(tables)
         ),
-        "once the agent is serving, stop kube-proxy and run `kube-proxy --cleanup`",
+        "once the agent is serving, stop kube-proxy and run `kube-proxy --cleanup`. In IPVS mode, run `ebpf-proxy leave-ipvs` before that",
     )
 }
 
