@@ -9,8 +9,7 @@ use anyhow::{Result, anyhow, ensure};
 use lab::{BACKEND_PORT, Backend, Connection, Host, Targets, meanwhile, program, within};
 use serde_json::json;
 
-use crate::PATIENCE;
-use crate::rig::{NODE_IP, POD_CIDR, Rig};
+use crate::rig::{NODE_IP, PATIENCE, POD_CIDR, Rig};
 
 /// An emulated node may stall, and TCP may have to send again.
 const ANSWER_PATIENCE: Duration = Duration::from_secs(20);

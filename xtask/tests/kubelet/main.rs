@@ -7,8 +7,7 @@ mod manual;
 mod rig;
 
 use std::process::ExitCode;
-use std::sync::LazyLock;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use lab::addresses::GATEWAY;
@@ -18,10 +17,8 @@ use serde_json::Value;
 
 use crate::load::Load;
 use crate::manual::Manual;
-use crate::rig::{POD_CIDR, Rig};
+use crate::rig::{PATIENCE, POD_CIDR, Rig, announce};
 
-/// Every step waits for an emulated machine.
-const PATIENCE: Duration = Duration::from_secs(300);
 const IN_AGENT: &str = "kubectl -n kube-system exec daemonset/ebpf-proxy -- ebpf-proxy";
 const ROLLOUT: &str = "kubectl -n kube-system rollout status --timeout=300s daemonset/ebpf-proxy";
 
@@ -39,11 +36,6 @@ fn main() -> ExitCode {
         lab::seal();
     }
     libtest_mimic::run(&arguments, vec![trial]).exit_code()
-}
-
-fn announce(text: &str) {
-    static START: LazyLock<Instant> = LazyLock::new(Instant::now);
-    eprintln!("  {:4} s  {text}", START.elapsed().as_secs());
 }
 
 fn story(rig: &Rig) -> Result<()> {

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, ensure};
 
-use crate::rig::Rig;
+use crate::rig::{Rig, announce};
 
 const INSTALL: &str = include_str!("../../../docs/install.md");
 const CHART: &str = include_str!("../../../docs/chart.md");
@@ -51,7 +51,7 @@ impl<'a> Manual<'a> {
 
     pub fn repeat(&self, number: usize) -> Result<String> {
         let (heading, commands) = step(number)?;
-        crate::announce(heading);
+        announce(heading);
         self.rig.shell(&commands)
     }
 

@@ -4,6 +4,8 @@ use std::net::Ipv4Addr;
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::LazyLock;
+use std::time::{Duration, Instant};
 use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
@@ -12,6 +14,8 @@ use lab::{Cluster, Cni, Config, Process, Proxy, program};
 use serde_json::json;
 use tempfile::TempDir;
 
+/// Every step waits for an emulated machine.
+pub const PATIENCE: Duration = Duration::from_secs(300);
 pub const POD_CIDR: &str = "10.244.0.0/24";
 pub const NODE_IP: Ipv4Addr = Ipv4Addr::from_bits(GATEWAY.v4.to_bits() + 200);
 
@@ -21,6 +25,11 @@ pub struct Rig {
     /// Outside `/run`, which the guest replaces with its own.
     shared: TempDir,
     home: PathBuf,
+}
+
+pub fn announce(text: &str) {
+    static START: LazyLock<Instant> = LazyLock::new(Instant::now);
+    eprintln!("  {:4} s  {text}", START.elapsed().as_secs());
 }
 
 fn beside_tests(name: &str) -> PathBuf {
