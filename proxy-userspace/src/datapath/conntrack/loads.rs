@@ -53,11 +53,41 @@ pub fn recount(conntrack: &mut Conntrack, maps: &Maps) -> io::Result<bool> {
         .into_iter()
         .filter(|(_, (before, found))| before != found)
     {
-        // The programs have gone on counting meanwhile.
-        if let Some(now) = maps.loads.get(&key)? {
-            let connections = (now.connections.saturating_add(found)).saturating_sub(before);
+        if let Some(now) = maps.loads.get(&key)?
+            && let connections = corrected(before, found, now.connections)
+            && connections != now.connections
+        {
             maps.loads.replace(&key, &Load { connections })?;
         }
     }
     Ok(true)
+}
+
+/// The programs went on counting during the scan, from `before` to `now`, and the scan may have
+/// seen any part of that. So `now` moves only as far as it must to agree with `found`.
+fn corrected(before: u32, found: u32, now: u32) -> u32 {
+    let if_unseen = now.saturating_add(found).saturating_sub(before);
+    now.clamp(found.min(if_unseen), found.max(if_unseen))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_connection_that_opens_or_closes_during_the_scan_counts_once() {
+        for (before, found, now, expected) in [
+            (5, 6, 6, 6),
+            (5, 6, 7, 7),
+            (5, 4, 4, 4),
+            (5, 4, 3, 3),
+            // Three had ended unnoticed.
+            (5, 2, 5, 2),
+            (5, 2, 6, 3),
+            (0, 4, 0, 4),
+            (5, 0, 4, 0),
+        ] {
+            assert_eq!(corrected(before, found, now), expected);
+        }
+    }
 }
