@@ -32,6 +32,8 @@ socketLB: all
 # Whether pods' other traffic to ClusterIPs is translated at their devices: "on" or "off".
 # Conntrack serves whatever these two leave.
 tcLB: "on"
+# Established Service flows skip the node's stack. The firewall then sees only two of a flow's packets a second.
+fastPath: false
 # More flags for the agent, such as --scheduler=maglev.
 extraArgs: []
 extraEnv: []

@@ -116,3 +116,33 @@ tests:
           - exp_labels: {instance: bad, severity: warning}
             exp_annotations:
               summary: bad cannot reach 2 nodes whose pods are still listed as ready.
+
+  - name: a Service fails when many of its connections do, and not by its own policy
+    interval: 1m
+    input_series:
+      - {series: 'ebpf_proxy_service_connections_total{namespace="a",service="bad",port="80",result="ok"}', values: 0+600x12}
+      - {series: 'ebpf_proxy_service_connections_total{namespace="a",service="bad",port="80",result="timeout"}', values: 0+60x12}
+      - {series: 'ebpf_proxy_service_connections_total{namespace="a",service="busy",port="80",result="ok"}', values: 0+6000x12}
+      - {series: 'ebpf_proxy_service_connections_total{namespace="a",service="busy",port="80",result="refused"}', values: 0+60x12}
+      - {series: 'ebpf_proxy_service_connections_total{namespace="a",service="quiet",port="80",result="refused"}', values: 0+1x12}
+      - {series: 'ebpf_proxy_service_connections_total{namespace="a",service="fenced",port="80",result="dropped"}', values: 0+600x12}
+    alert_rule_test:
+      - eval_time: 12m
+        alertname: EbpfProxyServiceFailing
+        exp_alerts:
+          - exp_labels: {namespace: a, service: bad, port: "80", severity: warning}
+            exp_annotations:
+              summary: Over 5% of connections to a/bad fail. `kubectl ebpf-proxy explain` says why.
+
+  - name: a backend that is ejected again and again is reported, and one that recovers is not
+    interval: 1m
+    input_series:
+      - {series: 'ebpf_proxy_service_ejected_backends{namespace="a",service="bad",port="80"}', values: 1x8 0 1x8}
+      - {series: 'ebpf_proxy_service_ejected_backends{namespace="a",service="good",port="80"}', values: 1x3 0x14}
+    alert_rule_test:
+      - eval_time: 17m
+        alertname: EbpfProxyBackendsEjected
+        exp_alerts:
+          - exp_labels: {namespace: a, service: bad, port: "80", severity: warning}
+            exp_annotations:
+              summary: a/bad lists a backend as ready that keeps failing.

@@ -13,6 +13,7 @@ use std::thread::{self, JoinHandle};
 use anyhow::{Context, Result, ensure};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
+use crate::sys::raise_priority;
 use crate::{Endpoint, Host, Targets, eventually, lock};
 
 /// The port that [`Node::backend`](crate::Node::backend) listens on.
@@ -24,14 +25,20 @@ pub struct Backend {
     host: Host,
     name: String,
     port: u16,
-    datagrams: Arc<AtomicUsize>,
+    counts: Arc<Counts>,
     running: Option<(PipeWriter, JoinHandle<()>)>,
+}
+
+#[derive(Default)]
+struct Counts {
+    datagrams: AtomicUsize,
+    connections: AtomicUsize,
 }
 
 impl Host {
     /// Starts a backend on `port` of this host's two addresses.
     pub fn serve(&self, name: &str, port: u16) -> Result<Backend> {
-        let datagrams = Arc::new(AtomicUsize::new(0));
+        let counts = Arc::new(Counts::default());
         let (stop_signal, stop) = io::pipe()?;
         let thread = self.enter(|| {
             let server = Arc::new(Server {
@@ -40,7 +47,7 @@ impl Host {
                     .map(|ip| listen((ip, port).into()))
                     .collect::<io::Result<_>>()
                     .with_context(|| format!("listening on port {port} of {self}"))?,
-                datagrams: datagrams.clone(),
+                counts: counts.clone(),
                 answering: Mutex::default(),
             });
             lock(&SERVERS).push(Arc::downgrade(&server));
@@ -50,7 +57,7 @@ impl Host {
             host: self.clone(),
             name: name.into(),
             port,
-            datagrams,
+            counts,
             running: Some((stop, thread)),
         })
     }
@@ -78,7 +85,12 @@ impl Backend {
 
     /// How many UDP datagrams it has received.
     pub fn datagrams(&self) -> usize {
-        self.datagrams.load(Ordering::SeqCst)
+        self.counts.datagrams.load(Ordering::SeqCst)
+    }
+
+    /// How many TCP connections it has accepted.
+    pub fn connections(&self) -> usize {
+        self.counts.connections.load(Ordering::SeqCst)
     }
 }
 
@@ -113,7 +125,7 @@ fn listen(address: SocketAddr) -> io::Result<(TcpListener, UdpSocket)> {
 struct Server {
     name: String,
     sockets: Vec<(TcpListener, UdpSocket)>,
-    datagrams: Arc<AtomicUsize>,
+    counts: Arc<Counts>,
     /// Held from reading a datagram until its answer is sent.
     answering: Mutex<()>,
 }
@@ -144,6 +156,8 @@ impl Server {
 
     /// Serves until the other end of `stop_signal` closes.
     fn run(&self, stop_signal: &PipeReader) {
+        // On a busy machine, one thread with an equal share can't keep up with many clients' threads.
+        let _ = raise_priority();
         let sockets = self
             .sockets
             .iter()
@@ -157,12 +171,13 @@ impl Server {
             for (tcp, udp) in &self.sockets {
                 // An error here is one client's loss, which that client reports.
                 if let Ok((stream, source)) = tcp.accept() {
+                    self.counts.connections.fetch_add(1, Ordering::SeqCst);
                     let heading = self.heading(source);
                     thread::spawn(move || converse(&stream, &heading));
                 }
                 let _answering = lock(&self.answering);
                 if let Ok((length, source)) = udp.recv_from(&mut buffer) {
-                    self.datagrams.fetch_add(1, Ordering::SeqCst);
+                    self.counts.datagrams.fetch_add(1, Ordering::SeqCst);
                     let _ =
                         udp.send_to(&[&self.heading(source), &buffer[..length]].concat(), source);
                 }

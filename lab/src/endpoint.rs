@@ -9,6 +9,7 @@ pub struct Endpoint {
     /// The target port.
     pub port: u16,
     pub node: Option<String>,
+    pub pod: String,
     pub ready: Option<bool>,
     pub serving: Option<bool>,
     pub terminating: Option<bool>,
@@ -27,6 +28,7 @@ impl Endpoint {
             ips: host.ips(),
             port,
             node: host.node_name().map(Into::into),
+            pod: host.name().into(),
             ready: Some(true),
             serving: Some(true),
             terminating: Some(false),

@@ -23,12 +23,16 @@ const WRITES_PER_TRANSACTION: usize = 128;
 impl Cluster {
     /// Adds `count` IPv4 Services, each with one port and four endpoints that nobody connects to.
     pub fn add_filler(&self, count: usize) -> Result<()> {
-        let specs: Vec<_> = (0..count).map(|_| self.filler_service()).collect();
+        self.add_in_bulk(&Vec::from_iter((0..count).map(|_| self.filler_service())))
+    }
+
+    /// Adds Services faster than the API server would, and for good.
+    pub fn add_in_bulk(&self, specs: &[Spec]) -> Result<()> {
         match self.config().source {
             Source::Manifests => {
                 (specs.chunks(SERVICES_PER_FILE)).try_for_each(|specs| self.write_manifest(specs))
             }
-            Source::Kubernetes => self.write_to_etcd(&specs),
+            Source::Kubernetes => self.write_to_etcd(specs),
         }
     }
 
@@ -41,11 +45,12 @@ impl Cluster {
                 v6: v4.to_ipv6_mapped(),
             },
             node: Some(format!("far-{}", number % FAR_NODES)),
+            pod: format!("far-workload-7d9f8b6c5d-{number:05x}"),
             ..Endpoint::at(self.fabric(), BACKEND_PORT)
         }
     }
 
-    fn filler_service(&self) -> Spec {
+    pub fn filler_service(&self) -> Spec {
         let mut spec = self.spec("filler");
         let first = (spec.cluster_ips.v4.to_bits() & 0xffff) * ENDPOINTS_EACH;
         spec.families(&[Family::V4])

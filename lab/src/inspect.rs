@@ -6,16 +6,20 @@ use std::net::Ipv4Addr;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use aya::maps::MapInfo;
+use aya::maps::{HashMap, Map, MapData, MapInfo};
 use aya::programs::{ProgramInfo, SchedClassifier, TcAttachType, loaded_programs};
+use nix::net::if_::if_nametoindex;
 use nix::time::clock_getcpuclockid;
 use nix::unistd::Pid;
 use serde_json::Value;
 
-use crate::{Node, eventually, program};
+use crate::{Host, Node, eventually, program};
 
 const HEALTH_PORT: u16 = 10256;
 const METRICS_PORT: u16 = 10249;
+
+/// A value of the agent's `interfaces` map.
+type Device = [u8; 20];
 
 /// What a proxy's process has used. Programs that it started are not counted.
 #[derive(Clone, Copy, Debug)]
@@ -45,9 +49,24 @@ impl Node {
         Ok(proxy.pid())
     }
 
+    /// Runs `ebpf-proxy` with arguments that have no spaces.
+    pub fn cli_text(&self, line: &str) -> Result<String> {
+        self.run(self.cli()?.args(line.split(' ')))
+    }
+
+    pub fn cli_json(&self, line: &str) -> Result<Value> {
+        Ok(self.cli_text(&format!("{line} -o json"))?.parse()?)
+    }
+
+    pub fn metrics(&self) -> Result<String> {
+        Ok(self
+            .http_get((Ipv4Addr::LOCALHOST, METRICS_PORT).into(), "/metrics")?
+            .1)
+    }
+
     /// The sum of the series that start with `prefix`. It fails if there is none.
     pub fn metric(&self, prefix: &str) -> Result<f64> {
-        let (_, page) = self.http_get((Ipv4Addr::LOCALHOST, METRICS_PORT).into(), "/metrics")?;
+        let page = self.metrics()?;
         let values = (page.lines().filter(|line| line.starts_with(prefix)))
             .filter_map(|line| line.rsplit(' ').next()?.parse().ok());
         let sum = values.reduce(|sum: f64, value| sum + value);
@@ -65,6 +84,25 @@ impl Node {
             ensure!(status == 200, "{} is not ready: {page}", self.name());
             Ok(Ok(()))
         })?
+    }
+
+    /// Conntrack serves a pod at once, but the tc path and the socket path's retries need programs on
+    /// its device. A running agent lists the device in `interfaces` when it has attached what it will.
+    pub(crate) fn wait_until_device_is_known(&self, pod: &Host) -> Result<()> {
+        let launch = self.launch();
+        if !launch.proxy.is_ours() || launch.binary.is_some() {
+            return Ok(());
+        }
+        let veth = self.veth_of(pod);
+        let index = self.enter(|| Ok(if_nametoindex(veth.as_str())?))?;
+        eventually(|| {
+            if self.proxy().is_some() {
+                let map = Map::HashMap(MapData::from_pin(self.pin("interfaces"))?);
+                let device = HashMap::<_, u32, Device>::try_from(map)?.get(&index, 0);
+                device.with_context(|| format!("the agent doesn't know {veth}"))?;
+            }
+            Ok(())
+        })
     }
 
     /// Kills the agent and runs `ebpf-proxy cleanup`.

@@ -23,6 +23,7 @@
 //! ```
 
 pub mod addresses;
+mod ailments;
 mod backend;
 mod cgroup;
 mod cluster;
@@ -50,6 +51,7 @@ mod spec;
 mod store;
 pub mod suite;
 mod sync_marker;
+pub mod sys;
 pub mod table;
 mod target;
 mod wait;

@@ -190,6 +190,7 @@ impl Node {
         pod.wait_for_link(self.ips())?;
         if let Some(targets) = self.site.marker_targets.get() {
             self.wait_until_served(&pod, targets)
+                .and_then(|()| self.wait_until_device_is_known(&pod))
                 .context("the proxy does not serve a new pod")?;
         }
         Ok(pod)

@@ -137,6 +137,7 @@ impl Endpoint {
         json!({
             "addresses": [self.ips.of(family)],
             "nodeName": self.node,
+            "targetRef": {"kind": "Pod", "name": self.pod},
             "conditions": {"ready": self.ready, "serving": self.serving, "terminating": self.terminating},
             "hints": is_hinted.then(|| json!({"forZones": zones, "forNodes": nodes})),
         })

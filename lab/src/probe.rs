@@ -113,9 +113,13 @@ impl Connection {
         if outcome != Outcome::Silence {
             return Ok(outcome);
         }
+        self.await_late_answer(Duration::from_millis(1))
+    }
+
+    /// After a silence, waits for the backends to catch up, and then for `timeout` more.
+    pub(crate) fn await_late_answer(&mut self, timeout: Duration) -> Result<Outcome> {
         await_backends()?;
-        self.socket
-            .set_read_timeout(Some(Duration::from_millis(1)))?;
+        self.socket.set_read_timeout(Some(timeout))?;
         Ok(self.await_echo(&self.question(0)).into())
     }
 

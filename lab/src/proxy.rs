@@ -9,6 +9,11 @@ use anyhow::{Result, bail, ensure};
 use crate::addresses::CLUSTER_CIDRS;
 use crate::program;
 
+/// Whether every agent is to have the fast path on.
+pub(crate) fn is_fast_run() -> bool {
+    env::var_os("EBPF_PROXY_LAB_FAST").is_some()
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Proxy {
     /// Ours, with the tc path on.
@@ -134,6 +139,9 @@ impl Launch {
         if self.proxy.is_ours() {
             confining.push(format!("--cgroup-root={}", node.cgroup_root.display()));
             confining.push(format!("--pin-dir={}", node.pin_dir.display()));
+        }
+        if self.proxy.is_ours() && self.binary.is_none() && is_fast_run() {
+            defaults.push("--fast-path=true".into());
         }
         let spare = spare_pin_dir_flag(node.pin_dir);
         for own in self.flags.iter().filter(|own| **own != spare) {

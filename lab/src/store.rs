@@ -4,6 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use nix::unistd::gettid;
 use serde_json::{Value, json};
 
 use crate::ControlPlane;
@@ -47,7 +48,8 @@ impl Store {
 
 /// Writes beside the folder and renames into it, so no agent reads half a file.
 fn save(dir: &Path, file: &str, content: &Value) -> Result<()> {
-    let draft = dir.with_file_name(file);
+    // Scenarios may save the same object at once, so each thread has a draft of its own.
+    let draft = dir.with_file_name(format!("draft-{}", gettid()));
     fs::write(&draft, content.to_string())?;
     Ok(fs::rename(draft, dir.join(file))?)
 }
@@ -110,4 +112,25 @@ fn file_name(object: &Value) -> Result<String> {
         plural(object)?,
         name(object)?
     ))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::in_parallel;
+
+    #[test]
+    fn threads_may_save_the_same_object() -> Result<()> {
+        let site = tempfile::tempdir()?;
+        let (dir, node) = (site.path().join("manifests"), json!({"kind": "Node"}));
+        fs::create_dir(&dir)?;
+        in_parallel(0..4, |_| {
+            for _ in 0..200 {
+                save(&dir, "node.json", &node)?;
+                assert_eq!(fs::read_to_string(dir.join("node.json"))?, node.to_string());
+            }
+            Ok(())
+        })
+        .map(drop)
+    }
 }

@@ -17,6 +17,8 @@ use crate::{eventually, in_parallel, lock, udp};
 
 /// The port that never changes, on which new pods see that they are served.
 const STEADY_PORT: u16 = 1;
+/// Above the ports of conntrack's helpers, which only the conntrack path serves.
+const FIRST_ROUND_PORT: u16 = 11_000;
 const MOST_VOID_ROUNDS: u64 = 5;
 
 /// Callers that wait at the same time share their edits.
@@ -89,7 +91,7 @@ impl SyncMarker {
             empty => empty.insert(Stage::build(nodes, publisher)?),
         };
         // Slices name their ports, so a new port needs the edits of both kinds of object.
-        let port = STEADY_PORT + 1 + (round % 9999) as u16;
+        let port = FIRST_ROUND_PORT + (round % 9999) as u16;
         let old_flows = stage.open_conntrack_flows(nodes);
         stage.port = Some(port);
         stage.spec.ports([udp(STEADY_PORT), udp(port)]);

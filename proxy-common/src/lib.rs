@@ -10,16 +10,22 @@
 mod layout;
 
 pub mod checksum;
+pub mod counters;
+pub mod dsr;
+pub mod fast;
 pub mod flow;
 pub mod hashing;
 pub mod kernel;
 pub mod net;
 pub mod node;
+pub mod opening;
+pub mod outlier;
 pub mod policy;
 pub mod prefilter;
 pub mod readout;
 pub mod report;
 pub mod service;
+pub mod split;
 pub mod tcp;
 pub mod time;
 

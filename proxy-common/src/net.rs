@@ -12,9 +12,15 @@ pub const SCTP: u8 = 132;
 
 /// An IPv6 address, or an IPv4 address as `::ffff:a.b.c.d`.
 #[repr(C, align(8))]
-#[derive(Clone, Copy, Debug, Default, Eq, PartialOrd, Ord, Pod, Zeroable)]
+#[derive(Clone, Copy, Default, Eq, PartialOrd, Ord, Pod, Zeroable)]
 pub struct Ip {
     pub octets: [u8; 16],
+}
+
+impl core::fmt::Debug for Ip {
+    fn fmt(&self, f: &mut core::fmt::Formatter<'_>) -> core::fmt::Result {
+        core::fmt::Display::fmt(&IpAddr::from(*self), f)
+    }
 }
 
 /// Compared as two words: the derived form calls `memcmp`, which BPF lacks.

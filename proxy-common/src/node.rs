@@ -35,7 +35,9 @@ stored! { 112,
         pub node_ports_everywhere: u8,
         /// `--tc-lb off`, for the commands. The programs go by [`Device::takes_flows`].
         pub tc_off: u8,
-        pub _pad: [u8; 6],
+        /// The programs keep [counters](crate::counters).
+        pub keeps_counters: u8,
+        pub _pad: [u8; 5],
     }
 }
 
@@ -89,6 +91,14 @@ coded! {
         /// The [`Moment`] until which the tc path drops the packets of its TCP flows,
         /// while those are handed over to conntrack.
         HoldAll = 3 as "hold all",
+        /// The number of entries in `ejections`. While it is zero, the programs don't look there.
+        Outliers = 5 as "outliers",
+        /// The number of entries in `nodes`, which is zero unless a Service uses direct server return.
+        Nodes = 2 as "nodes",
+        /// The [`Moment`] until which the fast path may make records.
+        FastLease = 6 as "fast lease",
+        /// Changes when the fast path's records may no longer be what the stack would do.
+        FastEpoch = 7 as "fast epoch",
     }
 }
 
@@ -114,7 +124,13 @@ stored! { 20,
         pub leads_to_pods: u8,
         /// The tc path may open flows here. It serves those that it has in any case.
         pub takes_flows: u8,
-        pub _pad: [u8; 4],
+        /// A [`Handoff`](crate::fast::Handoff). With `Never`, the fast path takes no packet from it either.
+        pub handoff: u8,
+        /// Direct server return may take clients' packets from it, and send them out by it.
+        pub forwards: u8,
+        /// It leads to other machines.
+        pub is_uplink: u8,
+        pub _pad: u8,
     }
 }
 
@@ -149,4 +165,15 @@ pub const HANDSHAKE_SLOTS: usize = 4096;
 #[inline(always)]
 pub fn handshake_slot(backend: Ip) -> u32 {
     (backend.hash_with(0) >> (64 - HANDSHAKE_SLOTS.ilog2())) as u32
+}
+
+stored! { 24,
+    /// Value of `contacts`: where another node has answered a probe. The programs never
+    /// read it. It lets the next agent find that node dead.
+    pub struct NodeContact {
+        pub address: Ip,
+        pub round_trip_micros: u32,
+        pub port: u16,
+        pub _pad: [u8; 2],
+    }
 }

@@ -2,7 +2,7 @@
 
 use crate::net::{SCTP, TCP};
 use crate::node::{Settings, Source};
-use crate::service::{Frontend, FrontendKey, FrontendKind, Scheduler, Set};
+use crate::service::{Feature, Frontend, FrontendKey, FrontendKind, Scheduler, Set};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Client {
@@ -88,7 +88,7 @@ pub fn tc_obstacle(
 ) -> Option<Obstacle> {
     Some(if frontend.kind() != FrontendKind::ClusterIp {
         Obstacle::NotClusterIp
-    } else if frontend.conntrack_only != 0 {
+    } else if frontend.has(Feature::ConntrackOnly) {
         Obstacle::Annotation
     } else if settings.masquerade_all != 0 {
         Obstacle::MasqueradeAll

@@ -45,6 +45,12 @@ impl FilterBit {
         Self::from_hash(address.hash_with(4 << 24 | u64::from(port)))
     }
 
+    /// A backend on this node has this address and port.
+    #[inline(always)]
+    pub fn local_backend((address, port): (Ip, u16)) -> Self {
+        Self::from_hash(address.hash_with(5 << 24 | u64::from(port)))
+    }
+
     #[inline(always)]
     pub const fn word(self) -> u32 {
         self.0 >> 6

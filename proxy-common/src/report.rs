@@ -29,7 +29,7 @@ coded! {
         PortsExhausted = 9 as "ports_exhausted",
         /// Not counted: the kernel routes. The label stays for dashboards that name it.
         NoRoute = 10 as "no_route",
-        /// Not counted, like `NoRoute`: the kernel reports a packet that is too big.
+        /// Dropped: it doesn't fit in the tunnel of direct server return, even as two fragments.
         TooBig = 11 as "too_big",
         /// Dropped: the kernel would not let the packet be changed.
         RewriteFailed = 12 as "rewrite_failed",
@@ -50,10 +50,28 @@ coded! {
         Martian = 19 as "martian",
         /// An ICMP redirect about a translated flow was kept from the client.
         RedirectHidden = 20 as "redirect_hidden",
+        /// Given another backend, after one had failed.
+        Retried = 21 as "retried",
+        /// The backend refused, or an ICMP error said that it can't be reached. A retry follows.
+        BackendRefused = 22 as "backend_refused",
+        /// The client sent its SYN again before the backend had answered. A retry follows.
+        BackendSilent = 23 as "backend_silent",
+        /// A backend answered after it was given up on. That was kept from the client.
+        LateAnswerHidden = 24 as "late_answer_hidden",
+        /// Served, but it can't be retried, since too many handshakes are unanswered.
+        OpeningsFull = 25 as "openings_full",
+        /// A connection went uncounted: `port_counters` was full.
+        CountersFull = 26 as "counters_full",
+        /// A connection went uncounted: its handshake could not be followed.
+        EndingUnknown = 27 as "ending_unknown",
+        /// Sent to its backend's node, for direct server return.
+        SentToNode = 28 as "sent_to_node",
+        /// Dropped: it is for the tunnel's port, and is not a node's packet for such a Service.
+        ForeignTunnel = 29 as "foreign_tunnel",
     }
 }
 
-/// The length of `outcomes`, with spare slots for outcomes that are added later.
+/// The length of `outcomes`.
 pub const OUTCOME_SLOTS: usize = 32;
 /// This slot counts the conntrack path's share of [`Outcome::Translated`].
 pub const CONNTRACK_SHARE_SLOT: u32 = 31;
@@ -71,6 +89,14 @@ impl Outcome {
                 | Self::AffinityFull
                 | Self::FlowTableOverflow
                 | Self::RedirectHidden
+                | Self::Retried
+                | Self::BackendRefused
+                | Self::BackendSilent
+                | Self::LateAnswerHidden
+                | Self::OpeningsFull
+                | Self::CountersFull
+                | Self::EndingUnknown
+                | Self::SentToNode
         )
     }
 }
@@ -102,6 +128,12 @@ stored! { 80,
         pub masquerade: u8,
         /// The [`Path`](crate::policy::Path) that carried it out.
         pub path: u8,
-        pub _pad: [u8; 4],
+        /// The [branch](crate::split) that the backend is from.
+        pub branch: u8,
+        /// How many backends have failed this connection before.
+        pub failures: u8,
+        /// The scheduler's first choice was an ejected backend.
+        pub avoids_ejected: u8,
+        pub _pad: u8,
     }
 }

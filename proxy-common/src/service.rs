@@ -1,6 +1,6 @@
 //! Services as the kernel sees them: frontends that lead to sets of backends.
 
-use crate::net::Ip;
+use crate::net::{Ip, Tuple};
 use crate::time::Moment;
 
 stored! { 8,
@@ -143,7 +143,33 @@ stored! { 32,
     }
 }
 
+stored! { 80,
+    /// The rest of what is known of such a socket. It is in the same slot of `peer_requests`, or
+    /// else in `spare_peers` under the socket's cookie.
+    pub struct PeerRequest {
+        /// What the socket sends, once its SYN has been seen.
+        pub request: Tuple,
+        pub frontend: FrontendKey,
+        pub service_port: ServicePortId,
+        /// The [`Set`] that the backend is from.
+        pub set: u8,
+        /// Its SYN is to get an [`Opening`](crate::opening::Opening).
+        pub is_followed: u8,
+        pub awaits_syn: u8,
+        pub _pad: [u8; 5],
+    }
+}
+
+pub const SPARE_PEERS: usize = 1 << 16;
 pub const PEER_SLOTS: usize = 1 << 14;
+
+impl PeerSlot {
+    /// Cookies count up, so sockets that are open together seldom share a slot.
+    #[inline(always)]
+    pub const fn index_of(socket: u64) -> u32 {
+        socket as u32 % PEER_SLOTS as u32
+    }
+}
 
 stored! { 40,
     /// Value of `services`.
@@ -170,15 +196,54 @@ stored! { 40,
         pub restricted: u8,
         /// A [`Scheduler`].
         pub scheduler: u8,
-        /// The Service is annotated to take the conntrack path, after the node's own NAT rules.
-        pub conntrack_only: u8,
+        /// A bit for each [`Feature`], and the number of retries in bits 4 to 6.
+        pub options: u8,
         /// The [digest](crate::hashing::set_digest) of the set whose hash results the programs
         /// may cache, or zero if there is none.
         pub hash_digest: u32,
     }
 }
 
+/// A bit of [`Frontend::options`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Feature {
+    /// The Service is annotated to take the conntrack path, after the node's own NAT rules.
+    ConntrackOnly = 1,
+    /// Backends that keep failing are ejected.
+    Ejection = 2,
+    /// New backends are in `ramps`.
+    SlowStart = 4,
+    /// The port is in `splits`.
+    Split = 8,
+    /// Outside clients' packets go to the backend's node unchanged, and it answers them itself.
+    DirectReturn = 128,
+}
+
 impl Frontend {
+    const RETRIES_SHIFT: u32 = 4;
+
+    pub fn options(features: impl IntoIterator<Item = Feature>, retries: u8) -> u8 {
+        let add = |options, feature| options | feature as u8;
+        (features.into_iter()).fold(retries << Self::RETRIES_SHIFT, add)
+    }
+
+    #[inline(always)]
+    pub const fn has(&self, feature: Feature) -> bool {
+        self.options & feature as u8 != 0
+    }
+
+    /// How many other backends a failed handshake is tried on.
+    #[inline(always)]
+    pub const fn retries(&self) -> u8 {
+        self.options >> Self::RETRIES_SHIFT & 7
+    }
+
+    /// Whether its TCP connections get an [`Opening`](crate::opening::Opening).
+    #[inline(always)]
+    pub const fn follows_handshakes(&self) -> bool {
+        self.retries() != 0 || self.has(Feature::Ejection)
+    }
+
     #[inline(always)]
     pub const fn kind(&self) -> FrontendKind {
         FrontendKind::from_code(self.kind)
@@ -214,7 +279,7 @@ stored! { 16,
     /// Key of `backends`. A set's slots are numbered from zero, with no gaps.
     pub struct BackendKey {
         pub service_port: ServicePortId,
-        /// A [`Set`].
+        /// A [`Set`], plus 256 times the number of its [branch](crate::split).
         pub set: u32,
         pub slot: u32,
     }
@@ -227,6 +292,14 @@ impl BackendKey {
             service_port,
             set: set as u32,
             slot,
+        }
+    }
+
+    #[inline(always)]
+    pub const fn in_branch(self, branch: u8) -> Self {
+        Self {
+            set: self.set & 0xff | (branch as u32) << 8,
+            ..self
         }
     }
 }
@@ -275,10 +348,20 @@ impl MemberKey {
         }
     }
 
-    /// The entry of `loads` that counts a port's round-robin turns.
+    /// The entry of `loads` that counts the round-robin turns of one [branch](crate::split).
     #[inline(always)]
-    pub fn turns(service_port: ServicePortId) -> Self {
-        Self::new(service_port, (Ip::default(), 0))
+    pub fn turns(service_port: ServicePortId, branch: u8) -> Self {
+        Self::new(service_port, (Ip::default(), branch.into()))
+    }
+
+    #[inline(always)]
+    pub fn endpoint(&self) -> (Ip, u16) {
+        (self.address, self.port)
+    }
+
+    /// Some entries stand for the whole port.
+    pub fn is_backend(&self) -> bool {
+        self.address != Ip::default()
     }
 }
 
@@ -382,6 +465,13 @@ impl PortName {
         let len = name.floor_char_boundary(stored.text.len());
         stored.text[..len].copy_from_slice(&name.as_bytes()[..len]);
         stored
+    }
+
+    /// The namespace, the Service and the port, which may have no name.
+    pub fn parts(&self) -> [&str; 3] {
+        let (namespace, rest) = self.as_str().split_once('/').unwrap_or(("", self.as_str()));
+        let (name, port) = rest.split_once(':').unwrap_or((rest, ""));
+        [namespace, name, port]
     }
 
     pub fn as_str(&self) -> &str {

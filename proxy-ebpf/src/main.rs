@@ -2,7 +2,7 @@
 //! through them.
 //!
 //! ```text
-//! sys <- maps, packet <- report <- lb, flow <- sock, tc, netfilter <- programs
+//! sys <- maps, packet <- report <- counters <- flow <- lb <- retry <- sock, tc, fast <- dsr <- netfilter <- programs
 //! ```
 #![no_std]
 #![no_main]
@@ -15,6 +15,9 @@
 #[macro_use]
 mod sys;
 
+mod counters;
+mod dsr;
+mod fast;
 mod flow;
 mod lb;
 mod maps;
@@ -22,5 +25,6 @@ mod netfilter;
 mod packet;
 mod programs;
 mod report;
+mod retry;
 mod sock;
 mod tc;

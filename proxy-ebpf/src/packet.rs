@@ -3,6 +3,7 @@
 use network_types::ip::{Ipv4Hdr, Ipv6Hdr};
 use network_types::tcp::TcpHdr;
 use network_types::udp::UdpHdr;
+use proxy_common::checksum::Sum;
 use proxy_common::net::{Ip, SCTP, TCP, Tuple, UDP};
 use proxy_common::tcp::{self, Segment};
 use proxy_common::time::Moment;
@@ -14,7 +15,7 @@ pub const IPV6_LEN: u32 = Ipv6Hdr::LEN as u32;
 
 const HOP_BY_HOP: u8 = 0;
 const ROUTING: u8 = 43;
-const FRAGMENT: u8 = 44;
+pub const FRAGMENT: u8 = 44;
 const DESTINATION_OPTIONS: u8 = 60;
 /// A packet with more extension headers than this isn't translated.
 const MOST_EXTENSIONS: u32 = 8;
@@ -25,6 +26,14 @@ pub const fn is_extension(protocol: u8) -> bool {
         protocol,
         HOP_BY_HOP | ROUTING | FRAGMENT | DESTINATION_OPTIONS
     )
+}
+
+/// Whether an IPv4 header that begins with these words has no options, and is no fragment's.
+#[inline(always)]
+pub const fn is_plain_v4(first: u32, second: u32) -> bool {
+    const NO_OPTIONS: u8 = 0x45;
+    const FRAGMENT_BITS: u32 = u32::from_ne_bytes([0, 0, 0x3f, 0xff]);
+    first.to_ne_bytes()[0] == NO_OPTIONS && second & FRAGMENT_BITS == 0
 }
 
 /// The source and destination ports in the first word of a transport header.
@@ -38,6 +47,13 @@ pub fn ports_of(word: u32) -> (u16, u16) {
 #[inline(always)]
 pub fn ports_word(tuple: &Tuple) -> u32 {
     bytemuck::cast([tuple.source_port.to_be(), tuple.destination_port.to_be()])
+}
+
+#[inline(always)]
+pub fn port_change(old: &Tuple, new: &Tuple) -> Sum {
+    Sum::default()
+        .without(ports_word(old))
+        .with(ports_word(new))
 }
 
 /// An IP header, with its options or extensions. Offsets are from the start of the `Skb`.
@@ -64,14 +80,22 @@ impl IpLayer {
 
     #[inline(always)]
     pub const fn transport_checksum(&self) -> ChecksumField {
-        let offset = match self.tuple.protocol {
+        ChecksumField::of(self.tuple.protocol, self.transport)
+    }
+}
+
+impl ChecksumField {
+    /// In the header of `protocol` that starts at `transport`.
+    #[inline(always)]
+    pub const fn of(protocol: u8, transport: u32) -> Self {
+        let offset = match protocol {
             TCP => core::mem::offset_of!(TcpHdr, check),
             UDP => core::mem::offset_of!(UdpHdr, check),
             _ => 2,
         };
-        ChecksumField {
-            offset: self.transport + offset as u32,
-            is_optional: self.tuple.protocol == UDP,
+        Self {
+            offset: transport + offset as u32,
+            is_optional: protocol == UDP,
         }
     }
 }
@@ -104,6 +128,8 @@ pub struct Packet {
     /// When it was read.
     pub now: Moment,
     pub shape: Shape,
+    /// It is TCP, and something follows its header.
+    pub has_data: bool,
 }
 
 impl Packet {
@@ -112,11 +138,15 @@ impl Packet {
         &self.ip.tuple
     }
 
+    #[inline(always)]
+    pub const fn is_syn(&self) -> bool {
+        tcp::opens(self.segment.flags)
+    }
+
     /// Whether the packet can begin a flow on the tc path.
     #[inline(always)]
     pub fn may_open(&self) -> bool {
-        self.shape == Shape::Transport
-            && (self.ip.tuple.protocol == UDP || tcp::opens(self.segment.flags))
+        self.shape == Shape::Transport && (self.ip.tuple.protocol == UDP || self.is_syn())
     }
 }
 
@@ -141,6 +171,7 @@ subprogram!(
                     _pad: [0; 3],
                 };
                 let len = u32::from(data_offset >> 4) * 4;
+                packet.has_data = ip.transport + len != ip.end;
                 (len >= TcpHdr::LEN as u32).then_some((ports, len))?
             }
             UDP | SCTP => {
@@ -162,6 +193,23 @@ subprogram!(
         read_ip(skb, ip, start)
     }
 );
+
+const ICMP_LEN: u32 = 8;
+
+/// Fills a default `quoted` with the header and ports that the ICMP error `outer` quotes.
+#[inline(always)]
+pub fn read_quote(skb: Skb, outer: &IpLayer, quoted: &mut IpLayer) -> Option<u32> {
+    let start = outer.transport + ICMP_LEN;
+    parse_ip(skb, quoted, start)?;
+    let has_ports = matches!(quoted.tuple.protocol, TCP | UDP)
+        && quoted.is_v4 == outer.is_v4
+        && quoted.fragment_offset == 0
+        && quoted.transport + 4 <= outer.end;
+    has_ports.then_some(())?;
+    (quoted.tuple.source_port, quoted.tuple.destination_port) =
+        ports_of(skb.load(quoted.transport)?);
+    Some(start)
+}
 
 #[inline(always)]
 fn read_ip(skb: Skb, ip: &mut IpLayer, start: u32) -> Option<()> {

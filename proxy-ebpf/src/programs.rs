@@ -4,22 +4,64 @@
     reason = "programs are exported symbols in named sections"
 )]
 
-use aya_ebpf::macros::{cgroup_sock, cgroup_sock_addr, classifier, socket_filter};
-use aya_ebpf::programs::{SkBuffContext, SockAddrContext, SockContext, TcContext};
+use aya_ebpf::macros::{cgroup_sock, cgroup_sock_addr, classifier, sock_ops, socket_filter, xdp};
+use aya_ebpf::programs::{
+    SkBuffContext, SockAddrContext, SockContext, SockOpsContext, TcContext, XdpContext,
+};
 
+use crate::flow::openings;
 use crate::netfilter::{self, Action, Stage, answer};
-use crate::sys::skb::Skb;
+use crate::retry::resend;
+use crate::sys::connecting::Connecting;
+use crate::sys::skb::{Skb, Verdict};
 use crate::sys::socket::{self, Domain, SocketCall};
-use crate::{sock, tc};
+use crate::sys::xdp::Frame;
+use crate::{dsr, fast, sock, tc};
 
 #[classifier]
 pub fn proxy_ingress(ctx: TcContext) -> i32 {
-    tc::from_pod(Skb::at_device(&ctx)).code()
+    let skb = Skb::at_device(&ctx);
+    match fast::arrive(skb) {
+        Some(verdict) => verdict.code(),
+        None => tc::from_pod(skb).code(),
+    }
 }
 
 #[classifier]
 pub fn proxy_egress(ctx: TcContext) -> i32 {
-    tc::to_pod(Skb::at_device(&ctx)).code()
+    let skb = Skb::at_device(&ctx);
+    fast::leave(skb, tc::to_pod(skb)).code()
+}
+
+/// This and the next are on the node's other devices, while an accelerator needs them.
+#[classifier]
+pub fn proxy_node_in(ctx: TcContext) -> i32 {
+    let skb = Skb::at_device(&ctx);
+    let verdict = dsr::arrive(skb).or_else(|| fast::arrive(skb));
+    verdict.unwrap_or(Verdict::Next).code()
+}
+
+#[classifier]
+pub fn proxy_node_out(ctx: TcContext) -> i32 {
+    let skb = Skb::at_device(&ctx);
+    fast::leave(skb, dsr::guard_tunnel(skb)).code()
+}
+
+#[xdp]
+pub fn proxy_xdp(ctx: XdpContext) -> u32 {
+    dsr::xdp::arrive(Frame::of(&ctx))
+}
+
+#[classifier]
+pub fn proxy_resend(ctx: TcContext) -> i32 {
+    resend::on_loopback(Skb::at_device(&ctx)).code()
+}
+
+/// It is on no hook. The agent runs it on a frame that begins with an opening's index.
+#[classifier]
+pub fn proxy_settle(ctx: TcContext) -> i32 {
+    let index = Skb::at_device(&ctx).load(0);
+    index.and_then(openings::settle).is_some().into()
 }
 
 /// Declares the programs that nftables rules call, each of which says yes or no.
@@ -46,7 +88,7 @@ netfilter_matches! {
     proxy_nf_drop: |skb| answer::confirm(skb, Action::Drop),
     proxy_nf_lost: |_| netfilter::count_lost(),
     proxy_nf_alien: |_| netfilter::count_martian(),
-    proxy_nf_reply: |skb| netfilter::note_handshake_answer(skb),
+    proxy_nf_reply: |skb| netfilter::note_handshake(skb).is_some(),
 }
 
 /// The socket hooks never refuse a call, which its caller would see as EPERM.
@@ -62,6 +104,12 @@ pub fn proxy_connect4(ctx: SockAddrContext) -> i32 {
 pub fn proxy_connect6(ctx: SockAddrContext) -> i32 {
     sock::connect(SocketCall::of(&ctx, Domain::Inet6));
     PROCEED
+}
+
+#[sock_ops]
+pub fn proxy_syn(ctx: SockOpsContext) -> u32 {
+    Connecting::of(&ctx).and_then(sock::send_syn);
+    PROCEED.cast_unsigned()
 }
 
 #[cgroup_sock_addr(getpeername4)]

@@ -28,6 +28,9 @@ pub fn count(outcome: Outcome) {
 
 #[inline(always)]
 pub fn record(decision: &mut Decision, path: Path, outcome: Outcome) {
+    // A connection counts as translated only once, however often it is retried.
+    let is_retry = outcome == Outcome::Translated && decision.failures != 0;
+    let outcome = if is_retry { Outcome::Retried } else { outcome };
     (decision.path, decision.outcome) = (path as u8, outcome as u8);
     count(outcome);
     if outcome == Outcome::Translated {

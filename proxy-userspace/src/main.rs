@@ -6,11 +6,18 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::Parser;
 use proxy_userspace::agent;
-use proxy_userspace::cli::Cli;
+use proxy_userspace::cli::{self, Cli};
 use proxy_userspace::config::{Action, Config, Flags};
 
 fn main() -> ExitCode {
-    let Cli { flags, command } = Cli::parse();
+    let Cli {
+        flags,
+        until_input_ends,
+        command,
+    } = Cli::parse();
+    if until_input_ends {
+        cli::end_with_input();
+    }
     let result = match command {
         Some(command) => command.run(&flags),
         None => run_agent(&flags),

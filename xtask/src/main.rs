@@ -83,7 +83,13 @@ fn run() -> Result<()> {
         "lint" => without_args(compile::lint),
         "test" => test::run(&workspace, args),
         "demo" => lab::run(&workspace, task, args, &[tools::NETWORK]),
-        "bench" | "chaos" => lab::run(&workspace, task, args, &[tools::NETWORK, tools::CLUSTER]),
+        "bench" => lab::run(
+            &workspace,
+            task,
+            args,
+            &[tools::NETWORK, tools::CLUSTER, tools::LOADS],
+        ),
+        "chaos" => lab::run(&workspace, task, args, &[tools::NETWORK, tools::CLUSTER]),
         "conformance" => conformance::run(&workspace, args),
         "vm" => vm::run(&workspace, args),
         "help" | "--help" | "-h" => {

@@ -7,11 +7,17 @@ use std::process::{Command, ExitStatus, Stdio};
 
 use anyhow::{Context, Result, ensure};
 
+/// How much of a failed test's report is repeated at the end of a run.
+const LINES_REPEATED: usize = 30;
+
 #[derive(Debug, Default, PartialEq)]
 pub struct Totals {
     pub passed: u64,
     pub failed: u64,
     pub skipped: u64,
+    /// The first lines of each failed test's report.
+    reports: Vec<Vec<String>>,
+    is_in_report: bool,
 }
 
 /// An error that needs no message: the closing line has said it.
@@ -36,7 +42,9 @@ impl Totals {
         let output = BufReader::new(child.stdout.take().context("no output to read")?);
         let copied = output.split(b'\n').try_for_each(|line| {
             let mut line = line?;
-            self.count(&String::from_utf8_lossy(&line));
+            let text = String::from_utf8_lossy(&line);
+            self.count(&text);
+            self.keep_if_reported(text.trim_end());
             line.push(b'\n');
             io::stdout().write_all(&line)
         });
@@ -62,6 +70,21 @@ impl Totals {
         }
     }
 
+    /// A report runs from `---- NAME ----` to the next one, or to the list of their names.
+    fn keep_if_reported(&mut self, line: &str) {
+        if line.starts_with("---- ") && line.ends_with(" ----") {
+            self.reports.push(Vec::new());
+            self.is_in_report = true;
+        }
+        self.is_in_report &= line != "failures:";
+        if let Some(report) = self.reports.last_mut()
+            && self.is_in_report
+            && report.len() < LINES_REPEATED
+        {
+            report.push(line.into());
+        }
+    }
+
     /// A harness that crashes prints no count, and must still show as a failure.
     pub fn note_outcome(&mut self, succeeded: bool) {
         if !succeeded {
@@ -80,8 +103,11 @@ impl Totals {
         }
     }
 
-    /// Prints the closing line.
+    /// Prints what failed, since it may be thousands of lines back, and the closing line.
     pub fn finish(self) -> Result<()> {
+        for report in &self.reports {
+            println!("{}", report.join("\n"));
+        }
         println!("{self}");
         ensure!(self.failed == 0, TestsFailed);
         ensure!(self.passed + self.skipped > 0, "no test matched");
@@ -94,6 +120,7 @@ impl AddAssign for Totals {
         self.passed += other.passed;
         self.failed += other.failed;
         self.skipped += other.skipped;
+        self.reports.extend(other.reports);
     }
 }
 
@@ -103,6 +130,7 @@ impl fmt::Display for Totals {
             passed,
             failed,
             skipped,
+            ..
         } = self;
         write!(f, "{passed} passed, {failed} failed, {skipped} skipped")
     }
@@ -123,6 +151,23 @@ mod tests {
             totals.count(line);
         }
         assert_eq!(totals.to_string(), "15 passed, 2 failed, 1 skipped");
+    }
+
+    #[test]
+    fn keeps_the_start_of_each_failures_report() {
+        let output = format!(
+            "test a ... FAILED\nfailures:\n---- a ----\n{}---- b stdout ----\nwhy\nfailures:\n  a\n  b",
+            "more\n".repeat(100)
+        );
+        let mut totals = Totals::default();
+        output
+            .lines()
+            .for_each(|line| totals.keep_if_reported(line));
+        let [a, b] = &totals.reports[..] else {
+            panic!("{totals:?}");
+        };
+        assert_eq!((&*a[0], a.len()), ("---- a ----", LINES_REPEATED));
+        assert_eq!(b, &["---- b stdout ----", "why"]);
     }
 
     #[test]

@@ -145,7 +145,10 @@ fn the_agent_accepts_what_the_chart_gives_it(c: &Cluster) -> Result<()> {
 fn every_dashboard_query_and_alert_finds_data(c: &Cluster) -> Result<()> {
     let (node, dir) = (c.node(0), c.scratch_dir()?);
     let backend = node.backend("a")?;
-    let _web = c.service("web", |s| s.backends([&backend]))?;
+    let web = c.service("web", |s| s.backends([&backend]))?;
+    let client = node.pod("client")?;
+    let connect = || client.reaches(web.cluster_ip(80), [&backend]);
+    connect()?;
     let metrics = get(node, "http://127.0.0.1:10249/metrics")?;
     promtool_accepts(&metrics, &dir)?;
 
@@ -174,7 +177,7 @@ fn every_dashboard_query_and_alert_finds_data(c: &Cluster) -> Result<()> {
     ensure!(!queries.is_empty(), "the dashboard has no query");
     queries
         .iter()
-        .try_for_each(|query| eventually(|| has_data(node, query)))
+        .try_for_each(|query| eventually(|| connect().and_then(|_| has_data(node, query))))
 }
 
 fn promtool_accepts(metrics: &str, dir: &Path) -> Result<()> {

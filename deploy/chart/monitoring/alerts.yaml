@@ -66,3 +66,23 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} cannot reach {{ $value }} nodes whose pods are still listed as ready."
+
+      - alert: EbpfProxyServiceFailing
+        # Dropped connections don't count: the Service's own policy asks for that.
+        expr: |
+          sum by (namespace, service, port) (rate(ebpf_proxy_service_connections_total{result=~"refused|timeout"}[5m])) > 0.1
+          and
+          sum by (namespace, service, port) (rate(ebpf_proxy_service_connections_total{result=~"refused|timeout"}[5m]))
+            > 0.05 * sum by (namespace, service, port) (rate(ebpf_proxy_service_connections_total[5m]))
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Over 5% of connections to {{ $labels.namespace }}/{{ $labels.service }} fail. `kubectl ebpf-proxy explain` says why.
+
+      - alert: EbpfProxyBackendsEjected
+        # A readiness probe would have removed a crashed pod by now.
+        expr: max by (namespace, service, port) (max_over_time(ebpf_proxy_service_ejected_backends[2m])) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.namespace }}/{{ $labels.service }} lists a backend as ready that keeps failing."

@@ -112,6 +112,9 @@ args:
   {{- /* YAML reads a bare `off` as false. */}}
   - --socket-lb={{ .Values.socketLB | default "off" }}
   - --tc-lb={{ has (toString .Values.tcLB) (list "off" "false") | ternary "off" "on" }}
+  {{- if .Values.fastPath }}
+  - --fast-path=true
+  {{- end }}
   {{- range $flags }}
   - {{ . }}
   {{- end }}

@@ -17,6 +17,8 @@ spec:
       {{- include "ebpf-proxy.labels" . | nindent 6 }}
   podMetricsEndpoints:
     - port: metrics
+      # A Service's series name its namespace, which the agent's own must not replace.
+      honorLabels: true
       relabelings:
         # The job that kube-proxy's dashboards and alerts select, unless kube-proxy still has it.
         - targetLabel: job

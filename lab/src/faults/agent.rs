@@ -1,6 +1,7 @@
 //! The agent dies, is upgraded, and is started twice.
 
 use std::collections::BTreeMap;
+use std::f64::consts::GOLDEN_RATIO;
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -9,9 +10,9 @@ use aya::programs::{ProgramInfo, loaded_programs};
 
 use super::testbed::{RECOVERY, Testbed, check_sides, our_tables, service_entries};
 use super::{Finding, Setup};
+use crate::proxy::is_fast_run;
 use crate::{Node, Process, Proxy, within};
 
-const KILLS: u32 = 50;
 const FLOWS_PER_BUCKET: u32 = 8;
 
 pub fn restarts(setup: &Setup) -> Result<Vec<Finding>> {
@@ -25,9 +26,11 @@ pub fn restarts(setup: &Setup) -> Result<Vec<Finding>> {
     let before =
         testbed.each(|side, node| side.proxy.is_ours().then(|| state(node)).transpose())?;
 
-    let results = testbed.under_load("50 kills during churn", &web.cluster_ip(80), || {
+    let kills = (setup.scale_percent as u32 / 2).max(10);
+    let case = format!("{kills} kills during churn");
+    let results = testbed.under_load(&case, &web.cluster_ip(80), || {
         testbed.churning(&mut web, Duration::from_millis(100), || {
-            kill_repeatedly(&testbed)
+            kill_repeatedly(&testbed, kills)
         })?;
         let check = |(side, before)| {
             let Some(before) = before else { return Ok(()) };
@@ -52,9 +55,9 @@ pub fn restarts(setup: &Setup) -> Result<Vec<Finding>> {
 
 /// Every fifth life gets as far as serving. The others end at points spread over a start, closer
 /// together towards its end, where programs are swapped and maps are written.
-fn kill_repeatedly(testbed: &Testbed) -> Result<()> {
+fn kill_repeatedly(testbed: &Testbed, kills: u32) -> Result<()> {
     let mut start_time = Duration::ZERO;
-    for kill in 0..KILLS {
+    for kill in 0..kills {
         let start = Instant::now();
         testbed.each(|_, node| node.running_proxy().and_then(|_| node.restart_proxy()))?;
         if kill % 5 == 0 {
@@ -62,7 +65,7 @@ fn kill_repeatedly(testbed: &Testbed) -> Result<()> {
             start_time = start.elapsed();
             thread::sleep(Duration::from_millis(150));
         } else {
-            let spread = f64::from(kill * 31 % KILLS) / f64::from(KILLS);
+            let spread = (f64::from(kill) * GOLDEN_RATIO).fract();
             thread::sleep(start_time.mul_f64(1.05 * (1.0 - spread * spread)));
         }
     }
@@ -72,7 +75,8 @@ fn kill_repeatedly(testbed: &Testbed) -> Result<()> {
 fn hook_counts(node: &Node) -> Result<BTreeMap<String, usize>> {
     let hooks = node.attachments()?;
     ensure!(
-        hooks.is_empty() == (node.launch().proxy == Proxy::Conntrack),
+        hooks.keys().all(|hook| hook.starts_with("lo "))
+            == (node.launch().proxy == Proxy::Conntrack && !is_fast_run()),
         "the hooks don't match the flags: {hooks:?}"
     );
     Ok(hooks

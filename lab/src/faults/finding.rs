@@ -57,6 +57,12 @@ impl Finding {
         self.forbid(|_| true);
     }
 
+    /// For a fault that has only this kind of traffic.
+    pub(super) fn require_none_of(&mut self, traffic: Traffic) {
+        self.broken
+            .extend(self.attempts.problem_with(traffic, |_| true));
+    }
+
     /// For a Service whose backends keep leaving. A reply that is on its way as its conntrack entry
     /// is removed gets lost, as under kube-proxy. So that path may lose `percent` of its datagrams.
     pub(super) fn require_no_failure_but_replies_in_flight(&mut self, percent: usize) {

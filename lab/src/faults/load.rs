@@ -11,7 +11,7 @@ use anyhow::Result;
 
 use crate::wait::join;
 use crate::{Answer, Connection, Host, Outcome, PATIENCE, Protocol, Target, Targets};
-use crate::{in_parallel, lock};
+use crate::{await_backends, in_parallel, lock};
 
 /// Under the second after which TCP sends a SYN again, so that one lost SYN is a failure.
 pub(super) const HANDSHAKE: Duration = Duration::from_millis(900);
@@ -40,7 +40,7 @@ impl Traffic {
 }
 
 #[derive(Debug)]
-pub(super) struct Failure {
+pub struct Failure {
     pub traffic: Traffic,
     pub begun: Instant,
     pub what: String,
@@ -68,26 +68,28 @@ impl Default for Attempts {
 }
 
 impl Attempts {
-    /// A sentence for each kind of traffic that failed, or was never tried.
-    pub fn problems(&self) -> Vec<String> {
-        self.problems_among(|_| true)
+    /// A sentence for each kind of traffic that was never tried, or had a failure that `counts`.
+    pub fn problems_among(&self, counts: impl Fn(&Failure) -> bool) -> Vec<String> {
+        let problem = |traffic| self.problem_with(traffic, &counts);
+        Traffic::ALL.into_iter().filter_map(problem).collect()
     }
 
-    pub(super) fn problems_among(&self, counts: impl Fn(&Failure) -> bool) -> Vec<String> {
-        let problem = |traffic| {
-            let failures: Vec<_> = (self.failures.iter())
-                .filter(|failure| failure.traffic == traffic && counts(failure))
-                .collect();
-            let Some(first) = failures.iter().min_by_key(|failure| failure.begun) else {
-                return (self.tried(traffic) == 0).then(|| format!("no {traffic:?} was tried"));
-            };
-            let (count, at) = (failures.len(), first.begun - self.begun);
-            Some(format!(
-                "{count} of {traffic:?} failed, the first {at:.2?} in: {}",
-                first.what
-            ))
+    pub(super) fn problem_with(
+        &self,
+        traffic: Traffic,
+        counts: impl Fn(&Failure) -> bool,
+    ) -> Option<String> {
+        let failures: Vec<_> = (self.failures.iter())
+            .filter(|failure| failure.traffic == traffic && counts(failure))
+            .collect();
+        let Some(first) = failures.iter().min_by_key(|failure| failure.begun) else {
+            return (self.tried(traffic) == 0).then(|| format!("no {traffic:?} was tried"));
         };
-        Traffic::ALL.into_iter().filter_map(problem).collect()
+        let (count, at) = (failures.len(), first.begun - self.begun);
+        Some(format!(
+            "{count} of {traffic:?} failed, the first {at:.2?} in: {}",
+            first.what
+        ))
     }
 
     pub fn tried(&self, traffic: Traffic) -> usize {
@@ -202,9 +204,11 @@ impl<'a> Load<'a> {
     fn try_new(&self, traffic: Traffic, target: Target) {
         let begun = Instant::now();
         let answer = self.client.socket_here(target).and_then(|socket| {
-            Connection::open(socket, target, HANDSHAKE)?
-                .ask(ANSWER)
-                .answer()
+            let mut connection = Connection::open(socket, target, HANDSHAKE)?;
+            match connection.ask(ANSWER) {
+                Outcome::Silence => connection.await_late_answer(ANSWER / 4)?.answer(),
+                outcome => outcome.answer(),
+            }
         });
         self.count(traffic, 1);
         if let Err(error) = answer {
@@ -256,6 +260,10 @@ impl<'a> Load<'a> {
             // A send that fails goes unanswered, and is counted as that.
             let _ = connection.socket().send(sent.to_string().as_bytes());
             listen(&mut unanswered, sent, BEFORE_NEXT_DATAGRAM);
+            // The next datagram may move the flow, and then a starved backend's answer is lost.
+            if unanswered.contains_key(&sent) && await_backends().is_ok() {
+                listen(&mut unanswered, sent, Duration::from_millis(1));
+            }
             sent += 1;
         }
         listen(&mut unanswered, 0, ANSWER / 2);

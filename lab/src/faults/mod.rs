@@ -3,6 +3,7 @@
 
 mod agent;
 mod api;
+mod clients;
 mod damage;
 mod finding;
 mod flush;
@@ -13,15 +14,17 @@ mod migration;
 mod nodes;
 mod pressure;
 mod relay;
+mod rescue;
 mod setup;
 mod soak;
+mod stranded;
 mod testbed;
 
 use anyhow::Result;
 
 pub use finding::{Deadline, Finding};
 pub use herd::{Load, Recovery, herd};
-pub use load::{Attempts, Traffic, under_load};
+pub use load::{Attempts, Failure, Traffic, under_load};
 pub use setup::{Setup, is_full_run};
 pub use soak::soak;
 
@@ -30,6 +33,15 @@ pub struct Fault {
     pub name: &'static str,
     pub summary: &'static str,
     pub run: fn(&Setup) -> Result<Vec<Finding>>,
+    /// It takes long, so the tests play it only in a full run.
+    pub is_slow: bool,
+}
+
+impl Fault {
+    const fn slow(mut self) -> Self {
+        self.is_slow = true;
+        self
+    }
 }
 
 const fn fault(
@@ -37,7 +49,12 @@ const fn fault(
     summary: &'static str,
     run: fn(&Setup) -> Result<Vec<Finding>>,
 ) -> Fault {
-    Fault { name, summary, run }
+    Fault {
+        name,
+        summary,
+        run,
+        is_slow: false,
+    }
 }
 
 /// The longest come first, for whoever runs several at once.
@@ -81,7 +98,30 @@ pub const ALL: &[Fault] = &[
         "dead-zone",
         "The clients' own zone goes silent, with zone hints in use",
         nodes::dead_zone,
+    )
+    .slow(),
+    fault(
+        "slow-restart",
+        "The agent takes 12 s to start while a node is silent",
+        nodes::slow_restart,
     ),
+    fault(
+        "stranded",
+        "A backend with open connections is removed, and its node is dead",
+        stranded::stranded,
+    ),
+    fault(
+        "silent-pod",
+        "One pod of three answers nothing while the API still lists it",
+        rescue::silent_pod,
+    )
+    .slow(),
+    fault(
+        "crashed-pod",
+        "One pod of three refuses while the API still lists it",
+        rescue::crashed_pod,
+    )
+    .slow(),
     fault(
         "upgrade",
         "An upgrade, one that fails, and a second agent",
@@ -107,7 +147,8 @@ pub const ALL: &[Fault] = &[
         "churn",
         "100 endpoint changes a second among 10,000 Services, and while the tables grow",
         pressure::churn,
-    ),
+    )
+    .slow(),
     fault(
         "slow-replies",
         "3,000 masqueraded UDP flows a second, answered in 100 ms, beside 58,000 idle connections",
@@ -117,12 +158,14 @@ pub const ALL: &[Fault] = &[
         "one-address",
         "1,000 NodePort connections a second from one address, which the backend closes first",
         heavy::one_address,
-    ),
+    )
+    .slow(),
     fault(
         "one-backend",
         "2,500 new UDP flows a second through a NodePort to one backend",
         heavy::one_backend,
-    ),
+    )
+    .slow(),
     fault(
         "dns",
         "Four pods send 2,000 queries a second from the kernel's ephemeral ports",
@@ -132,5 +175,6 @@ pub const ALL: &[Fault] = &[
         "many-flows",
         "Traffic that isn't a Service's passes a node that has 130,000 flows",
         heavy::many_flows,
-    ),
+    )
+    .slow(),
 ];

@@ -7,28 +7,41 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use socket2::{Domain, Socket, Type};
 
-use super::testbed::{RECOVERY, Testbed, check_sides};
+use super::rescue::{self, ACQUAINTANCE};
+use super::testbed::{ALL_PATHS, RECOVERY, Testbed, check_sides};
 use super::{Finding, Setup, Traffic};
+use crate::fixtures::delay_thread;
 use crate::{Endpoint, Host, Node, Spec, within};
 
 const EJECTIONS: &str = "ebpf_proxy_ejections_total";
+const BACKEND_EJECTIONS: &str = "ebpf_proxy_backend_ejections_total";
 const EJECTED: &str = "ebpf_proxy_ejected_nodes";
-/// The time for an agent to probe the nodes that have carried traffic, and so come to trust them.
-const ACQUAINTANCE: Duration = Duration::from_secs(2);
 /// Kubernetes would take 40 to 50 s, and kube-proxy's clients would fail for all of it.
 const SILENT_FOR: Duration = Duration::from_secs(5);
 /// Several times what a real death takes to be confirmed.
 const ALARM_FOR: Duration = Duration::from_secs(3);
+/// An ejection that nobody renews ends after 10 s.
+const BEYOND_THE_LEASE: Duration = Duration::from_secs(12);
 
 pub fn dead_node(setup: &Setup) -> Result<Vec<Finding>> {
     let testbed = Testbed::with_peers(setup)?;
     testbed.launch(&[], &[])?;
-    silence(
+    let web = testbed.web()?.keep();
+    let mut findings = silence(
         &testbed,
-        "one node of three is silent for 5 s",
-        &testbed.web()?.keep(),
+        "one node of three is silent, and the agent restarts",
+        &web,
         1,
-    )
+        Node::restart_proxy,
+    )?;
+    findings.extend(rescue::dead_nodes(
+        setup,
+        &testbed,
+        "a node dies",
+        &web.endpoints,
+        1,
+    )?);
+    Ok(findings)
 }
 
 pub fn dead_zone(setup: &Setup) -> Result<Vec<Finding>> {
@@ -41,11 +54,42 @@ pub fn dead_zone(setup: &Setup) -> Result<Vec<Finding>> {
         side.client
             .reaches(web.cluster_ip(80), &testbed.backends[..2])
     })?;
-    silence(&testbed, "the zone's backends are silent for 5 s", &web, 2)
+    let mut findings = silence(
+        &testbed,
+        "the zone is silent, and the agent restarts",
+        &web,
+        2,
+        Node::restart_proxy,
+    )?;
+    findings.extend(rescue::dead_nodes(
+        setup,
+        &testbed,
+        "the zone dies",
+        &web.endpoints,
+        2,
+    )?);
+    Ok(findings)
 }
 
-/// Unplugs the first `count` backend nodes, and plugs them in again.
-fn silence(testbed: &Testbed, case: &str, web: &Spec, count: usize) -> Result<Vec<Finding>> {
+pub fn slow_restart(setup: &Setup) -> Result<Vec<Finding>> {
+    let testbed = Testbed::of(setup, &[ALL_PATHS])?;
+    testbed.launch(&[], &[])?;
+    let web = testbed.web()?;
+    let case = "one node of three is silent, and the agent starts slowly";
+    silence(&testbed, case, &web, 1, |node| {
+        node.restart_proxy()?;
+        delay_thread(node.running_proxy()?, "load", BEYOND_THE_LEASE)
+    })
+}
+
+/// Unplugs the first `count` backend nodes, restarts the agents, and plugs the nodes in again.
+fn silence(
+    testbed: &Testbed,
+    case: &str,
+    web: &Spec,
+    count: usize,
+    restart: fn(&Node) -> Result<()>,
+) -> Result<Vec<Finding>> {
     let victims = &testbed.cluster.nodes()[..count];
     let mut silenced = Instant::now();
     let results = testbed.under_load(case, &web.cluster_ip(80), || {
@@ -59,6 +103,10 @@ fn silence(testbed: &Testbed, case: &str, web: &Spec, count: usize) -> Result<Ve
             );
             Ok(())
         })?;
+        // The conntrack thread has a second to move the UDP flows.
+        thread::sleep(Duration::from_secs(1));
+        testbed.agents().try_for_each(restart)?;
+        testbed.wait_until_ready()?;
         thread::sleep(SILENT_FOR.saturating_sub(silenced.elapsed()).max(ALARM_FOR));
         victims.iter().try_for_each(Node::plug_in)?;
         let back = testbed.time(RECOVERY, |side, _| {
@@ -216,7 +264,7 @@ fn checks(node: &Node, result: &str) -> f64 {
 }
 
 fn ejected_nothing(node: &Node) -> Result<()> {
-    let ejections = node.metric(EJECTIONS)?;
+    let ejections = node.metric(EJECTIONS)? + node.metric(BACKEND_EJECTIONS)?;
     ensure!(
         ejections == 0.0,
         "{ejections} ejections so far:\n{}",

@@ -10,6 +10,7 @@ pub struct Setup {
     /// The time between a client's new connections, over each of TCP and UDP.
     pub pace: Duration,
     /// The heavy loads keep their rates, and have this percentage of their length and flows.
+    /// `restarts` has this percentage of its 50 kills, and at least ten.
     pub scale_percent: usize,
 }
 

@@ -125,8 +125,13 @@ impl Testbed {
     }
 
     pub fn wait_until_ready(&self) -> Result<()> {
-        let mut ours = self.sides.iter().filter(|side| side.proxy.is_ours());
-        ours.try_for_each(|side| self.node(side).wait_until_ready())
+        self.agents().try_for_each(Node::wait_until_ready)
+    }
+
+    /// The nodes that run this project's proxy.
+    pub fn agents(&self) -> impl Iterator<Item = &Node> {
+        let ours = self.sides.iter().filter(|side| side.proxy.is_ours());
+        ours.map(|side| self.node(side))
     }
 
     pub fn node(&self, side: &Side) -> &Node {

@@ -39,7 +39,10 @@ fn status_shows_the_agent_its_hooks_and_drops(c: &Cluster) -> Result<()> {
         status["agent"]["running"] == true && status["agent"]["node"] == node.name(),
         "{status:#}"
     );
-    ensure!(status["socket_hooks"] == json!(["connect4", "connect6", "peer4", "peer6", "release"]));
+    // A kernel without tcx needs one more.
+    let mut hooks = vec!["connect4", "connect6", "peer4", "peer6", "release"];
+    hooks.extend((status["device_hooks"]["attached_by"] == "clsact").then_some("syn"));
+    ensure!(status["socket_hooks"] == json!(hooks), "{status:#}");
     ensure!(status["device_hooks"]["attached"].as_u64() >= Some(4));
     ensure!(status["drops"]["no_endpoints"].as_u64() >= Some(4));
     ensure!(find(&status["tables"], json!({"name": "services"}))?["entries"].as_u64() >= Some(4));
@@ -85,7 +88,6 @@ fn services_and_flows_show_who_is_connected(c: &Cluster) -> Result<()> {
 
     let table = text(node, "services")?;
     has_line(&table, &[&name, &address(&old).to_string(), "draining"])?;
-    has_line(&table, &["socket path", "no flow"])?;
     let column = table.find("PROTOCOL").context("no heading")?;
     let mut rows = table.lines().skip(1).take_while(|row| !row.is_empty());
     ensure!(
@@ -132,7 +134,7 @@ fn each_path_counts_its_own_connections(c: &Cluster) -> Result<()> {
                 shown["connections"] == metric as u64,
                 "the metric is {metric}: {shown:#}"
             );
-            ensure!(shown["open"].is_u64() == (path != "socket"), "{shown:#}");
+            ensure!(shown["open"].is_u64(), "{shown:#}");
             Ok(metric as u64)
         };
         PATHS.map(count).into_iter().collect::<Result<Vec<_>>>()
@@ -162,7 +164,7 @@ fn each_path_counts_its_own_connections(c: &Cluster) -> Result<()> {
     let flows = json(node, &format!("flows {}", web.name))?;
     let rows = flows.as_array().context("no list")?;
     let has_times = |row: &Value| row["age_seconds"].is_u64() && row["idle_seconds"].is_u64();
-    ensure!(rows.len() == 6 && rows.iter().all(has_times), "{flows:#}");
+    ensure!(rows.len() == 7 && rows.iter().all(has_times), "{flows:#}");
     let ports = json(node, &format!("services {}", web.cluster_ips.v4))?;
     let port = find(&ports, json!({"protocol": "UDP"}))?;
     find(

@@ -51,10 +51,6 @@ fn takes(node: &Node, client: &Host, targets: Targets, path: &str, reason: &str)
             &flows,
             json!({"client": source, "protocol": target.protocol.name()}),
         );
-        if path == "socket" {
-            ensure!(flow.is_err(), "{client} to {target} has a flow: {flows:#}");
-            continue;
-        }
         let (flow, seen_as) = (flow?, Some(seen).filter(|seen| Some(*seen) != source));
         ensure!(
             flow["path"] == path

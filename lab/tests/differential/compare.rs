@@ -8,7 +8,7 @@ use std::fmt;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use lab::{PATIENCE, SILENCE};
+use lab::{Node, PATIENCE, SILENCE, program};
 
 use crate::sample::{Sample, Sight, Sights};
 use crate::surroundings::Surroundings;
@@ -31,6 +31,7 @@ pub struct Comparison {
     /// The documented difference that it took to make the two sides agree.
     excuse: Option<&'static str>,
     pub agrees: bool,
+    silences: String,
 }
 
 pub fn compare(mut sides: [Sample; 2], circumstances: &Circumstances) -> Result<Comparison> {
@@ -42,7 +43,8 @@ pub fn compare(mut sides: [Sample; 2], circumstances: &Circumstances) -> Result<
         }
         listen(&mut sides, SILENCE)?;
         let comparison = check_sides(&sides, circumstances);
-        if comparison.agrees && sides.iter().all(|side| side.connections >= enough(side)) {
+        let is_settled = comparison.agrees && comparison.excuse != Some(tolerated::RETRIED);
+        if is_settled && sides.iter().all(|side| side.connections >= enough(side)) {
             return Ok(comparison);
         }
         if least >= CONFIRMING_CONNECTIONS {
@@ -56,7 +58,25 @@ pub fn compare(mut sides: [Sample; 2], circumstances: &Circumstances) -> Result<
         return Ok(comparison);
     }
     listen(&mut sides, PATIENCE)?;
-    Ok(check_sides(&sides, circumstances))
+    let mut comparison = check_sides(&sides, circumstances);
+    if !comparison.agrees {
+        comparison.silences = describe_silences(&sides[0], circumstances.node)?;
+    }
+    Ok(comparison)
+}
+
+/// What the node's conntrack has for our side's first few silent connections.
+fn describe_silences(ours: &Sample, node: &Node) -> Result<String> {
+    let mut text = String::new();
+    for family in ["ipv4", "ipv6"] {
+        text += &node.run(program("conntrack")?.args(["--dump", "--family", family]))?;
+    }
+    let describe = |(port, has_asked)| {
+        let source = format!("sport={port} ");
+        let entries = Vec::from_iter(text.lines().filter(|entry| entry.contains(&source)));
+        format!("  silent: port {port}, request sent: {has_asked}, {entries:?}\n")
+    };
+    Ok(ours.silent_ports().take(3).map(describe).collect())
 }
 
 fn listen(sides: &mut [Sample; 2], limit: Duration) -> Result<()> {
@@ -77,6 +97,7 @@ fn check_sides([ours, theirs]: &[Sample; 2], circumstances: &Circumstances) -> C
     Comparison {
         agrees: is_same || excuse.is_some(),
         excuse,
+        silences: String::new(),
         connections: ours.connections + theirs.connections,
         ours: our_sights,
         theirs: their_sights,
@@ -89,7 +110,7 @@ impl fmt::Display for Comparison {
             let sights: Vec<_> = sights.iter().map(Sight::to_string).collect();
             writeln!(f, "  {name}: {}", sights.join(", "))?;
         }
-        Ok(())
+        f.write_str(&self.silences)
     }
 }
 

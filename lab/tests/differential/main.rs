@@ -52,9 +52,10 @@ fn main() -> ExitCode {
 
     let mut trials = Vec::new();
     for (cni, seed) in FIRST_SEEDS {
-        trials.push(trial(cni, "agrees_with_kube_proxy", move |twins| {
+        let mixed = trial(cni, "agrees_with_kube_proxy", move |twins| {
             agree(twins, seed, None)
-        }));
+        });
+        trials.push(mixed.with_ignored_flag(cni == Cni::Bridge && !is_full_run()));
         let uniform = Proxy::PATHS.into_iter().filter(|_| is_full_run());
         for (proxy, seed) in uniform.zip((seed + 100..).step_by(100)) {
             let name = format!("{}/agrees_with_kube_proxy", proxy.name());

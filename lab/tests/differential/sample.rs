@@ -68,6 +68,14 @@ impl<'a> Sample<'a> {
         self.ended.iter().cloned().chain(silence).collect()
     }
 
+    /// The client's ports that still wait, each with whether its request was sent.
+    pub fn silent_ports(&self) -> impl Iterator<Item = (u16, bool)> {
+        self.open.iter().filter_map(|attempt| {
+            let address = attempt.socket.local_addr().ok()?.as_socket()?;
+            Some((address.port(), attempt.has_asked))
+        })
+    }
+
     pub fn answers(&self) -> usize {
         let is_answer = |sight: &&Sight| matches!(sight, Sight::Answered { .. });
         self.ended.iter().filter(is_answer).count()

@@ -2,7 +2,8 @@
 
 use anyhow::{Context, Result};
 use lab::addresses::SERVICE_CIDRS;
-use lab::{Backend, Cluster, Cni, Config, Host, Launch, Proxy, Service, Spec};
+use lab::{Backend, Cluster, Cni, Config, Host, Launch, Node, Proxy, Service, Spec};
+use lab::{in_parallel, program};
 
 use crate::uplink;
 
@@ -70,6 +71,7 @@ impl Side {
 
     /// Makes `services` what `specs` say, and waits for the proxies.
     pub fn publish<'c>(&'c self, services: &mut Vec<Service<'c>>, specs: Vec<Spec>) -> Result<()> {
+        self.forget_unanswered_handshakes()?;
         services.retain(|service| specs.iter().any(|spec| spec.name == service.name));
         for spec in specs {
             match services.iter_mut().find(|old| old.name == spec.name) {
@@ -80,5 +82,23 @@ impl Side {
         self.cluster
             .settle()
             .with_context(|| self.cluster.log_tails())
+    }
+
+    /// A SYN for a port that wasn't served leaves an entry with no NAT. Under either proxy, a later
+    /// connection that happens to get the same source port would follow it.
+    fn forget_unanswered_handshakes(&self) -> Result<()> {
+        // conntrack fails if it finds nothing to delete.
+        let script = "for family in ipv4 ipv6; do
+            $0 --delete --family $family --proto tcp --state SYN_SENT
+        done; true";
+        let conntrack = program("conntrack")?;
+        let forget = |node: &Node| {
+            node.run(
+                program("sh")?
+                    .args(["-c", script])
+                    .arg(conntrack.get_program()),
+            )
+        };
+        in_parallel(self.cluster.nodes(), forget).map(drop)
     }
 }

@@ -191,9 +191,13 @@ impl<'d> Builder<'_, 'd> {
 
     /// An operator closes the annotated Service's ClusterIP, or diverts it.
     fn rule_on_a_cluster_ip(&mut self) {
-        let from = self.drafts[0].spec.cluster_ips.both();
+        let spec = &self.drafts[0].spec;
+        let from = spec.cluster_ips.both();
         let (to, diverts) = (self.any_backend(), self.dice.one_in(2));
         let rules = per_family(|ip, at| {
+            if !spec.families.contains(&Family::BOTH[at]) {
+                return String::new();
+            }
             let to = std::net::SocketAddr::new(to.of(Family::BOTH[at]), BACKEND_PORT);
             let action = if diverts {
                 format!("dnat {ip} to {to}")

@@ -7,6 +7,9 @@ use lab::{Host, Node, Outcome, PATIENCE, Protocol, Proxy, SocketLb, Spec, Target
 
 use crate::sample::{Sight, Sights};
 
+/// Chance or a slow answer can look the same, so this one must be confirmed as a difference is.
+pub const RETRIED: &str = "A backend that fails";
+
 pub struct Circumstances<'a> {
     pub client: &'a Host,
     pub target: Target,
@@ -24,6 +27,15 @@ pub fn excuse(at: &Circumstances, ours: &Sights, theirs: &Sights) -> Option<&'st
     {
         return Some("Refusals");
     }
+    // kube-proxy shows each backend's failure, where a retry finds one that answers.
+    let is_answered = matches!(ours.first(), Some(Sight::Answered { .. }));
+    let is_hidden = |sight: &&Sight| {
+        is_answered
+            && at.target.protocol == Protocol::Tcp
+            && matches!(sight, Sight::Refused | Sight::Dropped)
+            && !ours.contains(sight)
+    };
+    let (hidden, theirs): (Vec<_>, Vec<_>) = theirs.iter().partition(is_hidden);
     if ours.len() != theirs.len() {
         return None;
     }
@@ -39,7 +51,8 @@ pub fn excuse(at: &Circumstances, ours: &Sights, theirs: &Sights) -> Option<&'st
         }
         _ => None,
     });
-    excuses.collect::<Option<Vec<_>>>()?.pop()
+    let for_source = excuses.collect::<Option<Vec<_>>>()?.pop();
+    (!hidden.is_empty()).then_some(RETRIED).or(for_source)
 }
 
 impl Circumstances<'_> {

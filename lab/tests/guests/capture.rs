@@ -59,6 +59,10 @@ impl Packet {
         }
     }
 
+    pub fn source_port(&self) -> u16 {
+        u16::from_be_bytes([self.start[0], self.start[1]])
+    }
+
     pub fn destination_port(&self) -> u16 {
         u16::from_be_bytes([self.start[2], self.start[3]])
     }

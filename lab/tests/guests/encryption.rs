@@ -1,17 +1,24 @@
 //! Pod networks that are encrypted between the nodes.
 
 use std::fs;
+use std::net::{Ipv4Addr, Ipv6Addr};
 
 use anyhow::{Result, ensure};
 use lab::addresses::GATEWAY;
-use lab::{Family, Ips, Node, program};
+use lab::{Family, Ips, Kind, Node, program};
 
 use crate::capture::{self, Packet};
 use crate::testbed::{Testbed, run, tunnel_addresses};
 
 const ESP: u8 = 50;
+const TCP: u8 = 6;
 const UDP: u8 = 17;
+const HEALTH_PORT: u16 = 10256;
 const WIREGUARD_PORT: u16 = 51820;
+const BALANCER: Ips = Ips {
+    v4: Ipv4Addr::new(203, 0, 113, 1),
+    v6: Ipv6Addr::new(0x2001, 0xdb8, 1, 0, 0, 0, 0, 1),
+};
 
 /// Policies in place of a tunnel device, as flannel's IPsec backend and strongSwan have them.
 /// Only a packet that passes the kernel's own output path is encrypted.
@@ -25,14 +32,58 @@ pub fn required_esp_leaves_nothing_in_the_clear(t: &Testbed) -> Result<()> {
         "the capture misses clear packets"
     );
 
+    with_esp(t, || {
+        is_served_encrypted(t, is_esp, || t.every_client_is_served())
+    })
+}
+
+/// Flows that are long enough for the fast path, and a Service that asks for direct server return.
+pub fn the_accelerators_leave_nothing_in_the_clear(t: &Testbed) -> Result<()> {
+    let relaunch = |flags| {
+        t.cluster.nodes().iter().try_for_each(|node| {
+            node.kill_proxy();
+            t.start_proxy(node, t.proxy.with_flags(flags))
+        })
+    };
+    (t.cluster.nodes().iter()).try_for_each(|node| t.cluster.apply(&node.object()))?;
+    with_esp(t, || {
+        relaunch(&["--fast-path"])?;
+        let web = t.cluster.service("direct", |s| {
+            s.balancer_ips = BALANCER.both().into();
+            (s.kind(Kind::LoadBalancer).backends([&t.far]))
+                .annotation("ebpf-proxy/forwarding", "dsr")
+        })?;
+        t.outsider.route(web.balancer_ips.clone(), t.a())?;
+        let ways = [
+            (&t.pod, web.cluster_ip(80)),
+            (&t.sandbox, web.cluster_ip(80)),
+            (&t.outsider, web.balancer(80)),
+        ];
+        is_served_encrypted(
+            t,
+            |packet| packet.protocol == ESP,
+            || {
+                for (client, targets) in ways {
+                    for target in targets {
+                        let mut connection = client.connect(target)?;
+                        (0..200).try_for_each(|_| connection.reaches(&t.far))?;
+                    }
+                }
+                Ok(())
+            },
+        )
+    })?;
+    relaunch(&[])
+}
+
+fn with_esp(t: &Testbed, story: impl FnOnce() -> Result<()>) -> Result<()> {
     for (node, peer) in t.pairs() {
         for family in Family::BOTH {
             node.ip(&esp_commands(node, peer, family, &["out"]))?;
             node.ip(&esp_commands(peer, node, family, &["in", "fwd"]))?;
         }
     }
-    is_served_encrypted(t, is_esp)?;
-
+    story()?;
     for node in t.cluster.nodes() {
         node.ip("xfrm policy flush\nxfrm state flush")?;
     }
@@ -90,9 +141,9 @@ pub fn wireguard_leaves_nothing_in_the_clear(t: &Testbed) -> Result<()> {
             "route replace {v4} dev wg0\nroute delete {v6}\nroute add {v6} dev wg0"
         ))?;
     }
-    is_served_encrypted(t, |packet| {
-        packet.protocol == UDP && packet.destination_port() == WIREGUARD_PORT
-    })?;
+    let is_wireguard =
+        |packet: &Packet| packet.protocol == UDP && packet.destination_port() == WIREGUARD_PORT;
+    is_served_encrypted(t, is_wireguard, || t.every_client_is_served())?;
 
     for node in t.cluster.nodes() {
         node.ip("link delete wg0")?;
@@ -100,8 +151,12 @@ pub fn wireguard_leaves_nothing_in_the_clear(t: &Testbed) -> Result<()> {
     t.restore_pod_routes()
 }
 
-fn is_served_encrypted(t: &Testbed, is_encrypted: fn(&Packet) -> bool) -> Result<()> {
-    let packets = capture::during(t.cluster.fabric(), || t.every_client_is_served())?;
+fn is_served_encrypted(
+    t: &Testbed,
+    is_encrypted: fn(&Packet) -> bool,
+    traffic: impl FnOnce() -> Result<()>,
+) -> Result<()> {
+    let packets = capture::during(t.cluster.fabric(), traffic)?;
     let clear = in_the_clear(t, &packets, is_encrypted);
     ensure!(
         clear.is_empty(),
@@ -124,10 +179,16 @@ fn in_the_clear<'a>(
         one.contains(packet.source) && other.contains(packet.destination)
             || other.contains(packet.source) && one.contains(packet.destination)
     };
+    // An agent checks that another node is alive with an empty connection to that node's own address.
+    let is_probe = |packet: &Packet| {
+        packet.protocol == TCP
+            && [packet.source_port(), packet.destination_port()].contains(&HEALTH_PORT)
+    };
     let is_allowed = |packet: &Packet| {
-        is_encrypted(packet) && is_between(packet, t.a().ips(), t.b().ips())
+        (is_encrypted(packet) || is_probe(packet)) && is_between(packet, t.a().ips(), t.b().ips())
             || packet.is_link_upkeep()
             || is_between(packet, t.a().ips(), t.outsider.ips())
+            || is_between(packet, BALANCER, t.outsider.ips())
             || (t.cluster.nodes().iter()).any(|node| is_between(packet, node.ips(), GATEWAY))
     };
     packets

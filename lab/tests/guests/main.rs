@@ -47,7 +47,10 @@ const FOR_EVERY_PROXY: &[(&str, Story)] = stories![
     bandwidth::the_plugin_runs_before_the_proxy,
 ];
 
-const FOR_OURS: &[(&str, Story)] = stories![kernel::a_flushed_or_edited_table_costs_no_traffic];
+const FOR_OURS: &[(&str, Story)] = stories![
+    kernel::a_flushed_or_edited_table_costs_no_traffic,
+    encryption::the_accelerators_leave_nothing_in_the_clear,
+];
 
 fn main() -> ExitCode {
     let mut arguments = Arguments::from_args();

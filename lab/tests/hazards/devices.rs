@@ -159,7 +159,7 @@ fn node_ports_only_on_the_listed_addresses(c: &Cluster) -> Result<()> {
     outsider.reaches(&primary, &backends)?;
     far.is_refused(&second)?;
 
-    relaunch(c, &["--nodeport-addresses=172.20.0.0/16,fd00:20::/32"])?;
+    relaunch(c, &["--nodeport-addresses=172.20.0.0/16,fd20::/32"])?;
     far.reaches(&second, &backends)?;
     outsider.is_refused(&primary)?;
     c.node(0).is_refused(&primary)?;

@@ -22,7 +22,7 @@ fn main() -> ExitCode {
         Config::new(Cni::Routed, kube_proxy.clone()).extra(),
         Config::new(Cni::Vxlan, kube_proxy).extra(),
         Config::new(Cni::Bridge, Proxy::Conntrack).extra(),
-        Config::new(Cni::BridgeNoNetfilter, Proxy::Ours(SocketLb::All)),
+        Config::new(Cni::BridgeNoNetfilter, Proxy::Ours(SocketLb::All)).extra(),
     ];
     let scenarios = [
         paths::scenarios(),

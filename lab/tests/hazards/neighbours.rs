@@ -4,10 +4,10 @@ use std::fs::File;
 use std::os::fd::AsFd;
 
 use anyhow::{Context, Result, ensure};
-use lab::fixtures::sys::{self, Instruction};
 use lab::fixtures::{Rules, from_cluster, from_outside, in_both_families};
 use lab::fixtures::{kernel_is_at_least, ours_routed, outsider, relaunch};
 use lab::suite::Scenario;
+use lab::sys::{self, Instruction};
 use lab::{Cluster, Config, Connection, Family, Host, Kind, Outcome, Policy, Targets};
 use lab::{PATIENCE, SILENCE, program, scenario, tcp, udp};
 use socket2::SockRef;

@@ -5,8 +5,9 @@ use std::net::{IpAddr, SocketAddr};
 
 use anyhow::{Context, Result, ensure};
 use lab::fixtures::{Rules, along, every_way, in_both_families, is_udp};
-use lab::fixtures::{ours, outsider, overlay, routed, sys};
+use lab::fixtures::{ours, outsider, overlay, routed};
 use lab::suite::Scenario;
+use lab::sys;
 use lab::{Cluster, Connection, Endpoint, Family, Host, Kind, Outcome, Protocol, Target, Targets};
 use lab::{PATIENCE, SILENCE, in_parallel, scenario, within};
 use nix::libc::{IP_OPTIONS, IPPROTO_IP, IPPROTO_IPV6, IPV6_DSTOPTS, IPV6_HOPOPTS};

@@ -6,7 +6,8 @@ use std::os::fd::AsFd;
 use std::thread;
 
 use anyhow::Result;
-use lab::fixtures::{assign, new_subnet, sys};
+use lab::fixtures::{assign, new_subnet};
+use lab::sys;
 use lab::{Cluster, Host};
 use nix::poll::{PollFd, PollFlags, poll};
 

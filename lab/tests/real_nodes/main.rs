@@ -26,7 +26,7 @@ fn main() -> ExitCode {
     ];
     let configs = launches.map(|launch: lab::Launch| Config {
         zones: vec!["zone-a".into(), "zone-b".into()],
-        is_extra: launch.proxy == Proxy::Nftables,
+        is_extra: launch.proxy != Proxy::Ours(SocketLb::All),
         ..Config::new(Cni::Routed, launch)
     });
     let scenarios = [

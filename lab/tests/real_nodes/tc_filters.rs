@@ -4,9 +4,9 @@
 use std::net::IpAddr;
 
 use anyhow::{Context, Result, ensure};
-use lab::fixtures::sys::{self, Instruction};
 use lab::fixtures::{kernel_is_at_least, run_lines};
 use lab::suite::Scenario;
+use lab::sys::{self, Instruction};
 use lab::{Cluster, Family, Host, Outcome, SILENCE, program, scenario};
 
 pub fn scenarios() -> Vec<Scenario> {

@@ -34,15 +34,16 @@ fn connect(client: &Host, targets: &Targets) -> Result<()> {
 
 /// All that an agent could change on a node.
 fn state_of(node: &Node) -> Result<String> {
-    let script = "nft --stateless list ruleset; ip -details address; ip route show table all; tc qdisc
+    // A bridge and its ports show running timers.
+    let script = "nft --stateless list ruleset; ip route show table all; tc qdisc
+        ip -details address | sed -E 's/_timer +[0-9.]+/_timer/g'
         grep -rs . /proc/sys/net/ipv4/conf /proc/sys/net/netfilter --exclude=nf_conntrack_count; true";
     let state = node.run(program("sh")?.args(["-c", script]))?;
-    let lines = state.lines().filter(|line| !line.contains("gc_timer"));
     let pinned = node.pin_dir().exists();
     Ok(format!(
         "{:?} {pinned} {:#?}",
         node.attachments()?,
-        Vec::from_iter(lines)
+        Vec::from_iter(state.lines())
     ))
 }
 

@@ -22,6 +22,9 @@ pub fn scenarios() -> Vec<Scenario> {
         scenario!(a_flow_follows_a_change_of_target_port),
         scenario!(a_flow_follows_the_daemon_on_its_node),
         scenario!(a_flow_stays_with_a_terminating_pod_that_still_serves),
+        scenario!(a_flow_to_a_published_unready_pod_outlasts_a_change_of_the_node)
+            .ours_only("kube-proxy ends such flows at every change to a UDP Service")
+            .alone(),
         scenario!(answers_come_from_the_address_that_was_asked),
     ]
 }
@@ -172,6 +175,30 @@ fn a_flow_stays_with_a_terminating_pod_that_still_serves(c: &Cluster) -> Result<
         ])
     })?;
     flows.reach(&new)
+}
+
+/// A flow that is ended loses any reply that is on its way, and gets a new masqueraded port.
+fn a_flow_to_a_published_unready_pod_outlasts_a_change_of_the_node(c: &Cluster) -> Result<()> {
+    let (node, peer) = (c.node(0), c.node(1).backend("peer")?);
+    let gossip = c.service("gossip", |s| {
+        s.kind(Kind::NodePort)
+            .endpoints([peer.endpoint().conditions(true, false, false)])
+    })?;
+    let way = (c.outsider("outsider")?, gossip.node_port(node, 80).udp());
+    let mut flows = Ways(vec![way]).connect()?;
+    let mut answers = || {
+        let flows = flows.0.iter_mut();
+        Result::<Vec<_>>::from_iter(flows.map(|(_, flow)| flow.ask(PATIENCE).answer()))
+    };
+    let before = answers()?;
+
+    for verb in ["add", "delete"] {
+        node.ip(&format!("address {verb} 203.0.113.9/32 dev lo"))?;
+        c.settle()?;
+    }
+    let after = answers()?;
+    ensure!(after == before, "{before:?} became {after:?}");
+    Ok(())
 }
 
 /// Resolvers discard an answer from an address that they did not ask.

@@ -25,9 +25,10 @@ fn main() -> ExitCode {
     }
     arguments.test_threads.get_or_insert(SIDE_BY_SIDE);
 
-    let faults = faults::ALL
-        .iter()
-        .map(|fault| trial(format!("faults::{}", fault.name), || survives(fault)));
+    let faults = faults::ALL.iter().map(|fault| {
+        trial(format!("faults::{}", fault.name), || survives(fault))
+            .with_ignored_flag(fault.is_slow && !faults::is_full_run())
+    });
     let handovers = [
         trial(
             "handover::udp_is_served_at_every_step".into(),

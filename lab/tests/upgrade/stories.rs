@@ -7,7 +7,7 @@ use std::{fs, thread};
 
 use anyhow::{Context, Result, bail, ensure};
 use aya::maps::{Array, Map, MapData};
-use lab::{Cni, Node, Proxy, Source, eventually};
+use lab::{Cni, Launch, Node, Proxy, Source, eventually};
 
 use crate::node_under_test::{Kept, NodeUnderTest};
 use crate::plan::Plan;
@@ -19,7 +19,7 @@ const MOST_KILLS: usize = 40;
 const BETWEEN_LIVES: Duration = Duration::from_millis(200);
 
 pub fn upgrade(plan: &Plan) -> Result<()> {
-    upgrade_by(plan, |node| {
+    upgrade_by(plan, plan.release(), |node| {
         node.start_proxy(plan.proxy)?;
         node.wait_until_ready()
     })
@@ -27,10 +27,15 @@ pub fn upgrade(plan: &Plan) -> Result<()> {
 
 /// Each life ends as soon as it has made progress, so the next finds the work further on.
 pub fn killed_upgrade(plan: &Plan) -> Result<()> {
-    upgrade_by(plan, |node| {
+    // On a slow machine, the kills take longer than a quiet UDP flow's usual 30 s. Each build
+    // judges a flow by its own timeout.
+    const UDP_TIMEOUT: &str = "--conntrack-udp-timeout=5m";
+    let mut release = plan.release();
+    release.flags.push(UDP_TIMEOUT.into());
+    upgrade_by(plan, release, |node| {
         let mut seen = BTreeSet::from([Progress::of(node)?]);
         for _ in 0..MOST_KILLS {
-            node.start_proxy(plan.proxy)?;
+            node.start_proxy(plan.proxy.with_flags(&[UDP_TIMEOUT]))?;
             if !makes_progress(node, &mut seen)? {
                 break;
             }
@@ -84,10 +89,15 @@ fn makes_progress(node: &Node, seen: &mut BTreeSet<Progress>) -> Result<bool> {
     bail!("the agent neither makes progress nor gets ready")
 }
 
-fn upgrade_by(plan: &Plan, start_new: impl FnOnce(&Node) -> Result<()>) -> Result<()> {
-    let test = NodeUnderTest::start(plan, Source::Manifests, plan.release())?;
+fn upgrade_by(
+    plan: &Plan,
+    release: Launch,
+    start_new: impl FnOnce(&Node) -> Result<()>,
+) -> Result<()> {
+    let test = NodeUnderTest::start(plan, Source::Manifests, release)?;
     let node = test.node();
     ensure!(layout(node)? == 1, "the release does not have pin layout 1");
+    ensure!(test.has_layout_1_pins(), "the release has no flow table");
     let sticky = test.choices(&test.sticky)?;
     let hashed = [&test.hashed, &test.hashed_large];
     let hashed_before = [test.choices(hashed[0])?, test.choices(hashed[1])?];
@@ -100,7 +110,10 @@ fn upgrade_by(plan: &Plan, start_new: impl FnOnce(&Node) -> Result<()>) -> Resul
     })?;
 
     ensure!(layout(node)? == 2, "the pins do not have layout 2");
-    ensure!(!has_layout_1_pins(node), "the release's flow table is left");
+    ensure!(
+        !test.has_layout_1_pins(),
+        "the release's flow table is left"
+    );
     let left = &attached_programs(node)? & &old_programs;
     ensure!(left.is_empty(), "the release's programs {left:?} are left");
     (test.choices(&test.sticky)?.are_those_of(&sticky)).context("affinity was lost")?;
@@ -187,10 +200,6 @@ fn layout(node: &Node) -> Result<u32> {
 fn word(node: &Node, array: &str, index: u32) -> Result<u32> {
     let map = Map::Array(MapData::from_pin(node.pin(array))?);
     Ok(Array::try_from(map)?.get(&index, 0)?)
-}
-
-fn has_layout_1_pins(node: &Node) -> bool {
-    (pins(node.pin_dir()).iter()).any(|pin| pin.ends_with("flow_index"))
 }
 
 fn attached_programs(node: &Node) -> Result<BTreeSet<u32>> {

@@ -1,4 +1,5 @@
-//! The tc path's flows, and its knowledge of conntrack's.
+//! The tc path's flows, its knowledge of conntrack's, and every path's handshakes.
 
 pub mod markers;
+pub mod openings;
 pub mod table;

@@ -7,7 +7,7 @@ use proxy_common::service::{Affinity, AffinityKey, Backend, MemberKey};
 use proxy_common::time::{Moment, SECOND};
 
 use super::choice::Choice;
-use super::scheduler;
+use super::substitute;
 use crate::maps::{AFFINITY, MEMBERS};
 use crate::report;
 use crate::sys::map::Entries;
@@ -25,27 +25,31 @@ fn key_of(choice: &Choice) -> AffinityKey {
     }
 }
 
+#[inline(always)]
+fn expiry(choice: &Choice, now: Moment) -> Moment {
+    // Zero is reserved to mean that there was no entry.
+    let lifetime = choice.frontend.affinity_seconds.wrapping_mul(SECOND);
+    Moment {
+        millis: now.plus(lifetime).millis | 1,
+    }
+}
+
 /// Gives a client the backend that it had, if that is still in its set, or else a new one.
 #[inline(always)]
 pub fn choose(choice: &mut Choice, now: Moment) -> bool {
-    // Zero is reserved to mean that there was no entry.
-    let lifetime = choice.frontend.affinity_seconds.wrapping_mul(SECOND);
-    let expires = Moment {
-        millis: now.plus(lifetime).millis | 1,
-    };
     let mut stale = Moment::default();
-    if recall_backend(choice, now, expires, &mut stale) {
+    if recall_backend(choice, now, &mut stale) && !substitute::is_unfit(choice, now) {
         return true;
     }
-    if !scheduler::schedule(choice) {
+    if !substitute::schedule_fit(choice, now) {
         return false;
     }
     if stale != Moment::default() {
         agree_on_successor(choice, stale);
     }
     // Adding fails if another connection has just made the entry, which is then used.
-    if !remember_backend(choice, expires, stale != Moment::default())
-        && !recall_backend(choice, now, expires, &mut stale)
+    if !remember_backend(choice, now, stale != Moment::default())
+        && !recall_backend(choice, now, &mut stale)
     {
         report::count(Outcome::AffinityFull);
     }
@@ -53,14 +57,9 @@ pub fn choose(choice: &mut Choice, now: Moment) -> bool {
 }
 
 subprogram!(
-    /// Sets `decision.backend` from a usable entry, and renews that. An entry that
-    /// can't be used leaves its expiry in `stale`.
-    fn recall_backend(
-        choice: &mut Choice,
-        now: Moment,
-        expires: Moment,
-        stale: &mut Moment,
-    ) -> bool {
+    /// Sets `decision.backend` from a usable entry, and renews that. Any entry leaves its
+    /// expiry in `stale`, in case it is to be replaced.
+    fn recall_backend(choice: &mut Choice, now: Moment, stale: &mut Moment) -> bool {
         let Some(entry) = AFFINITY.entry(key_of(choice)) else {
             return false;
         };
@@ -70,13 +69,13 @@ subprogram!(
         let is_member = MEMBERS
             .value(member)
             .is_some_and(|member| member.sets & choice.set().bit() != 0);
+        stale.millis = affinity.expires.millis | 1;
         if !is_member || !affinity.is_live(now) {
-            stale.millis = affinity.expires.millis | 1;
             return false;
         }
         choice.decision.backend = affinity.backend;
         let stored = entry.field(|entry| &entry.expires.millis);
-        stored.exchange(affinity.expires.millis, expires.millis);
+        stored.exchange(affinity.expires.millis, expiry(choice, now).millis);
         true
     }
 );
@@ -85,7 +84,9 @@ subprogram!(
     fn agree_on_successor(choice: &mut Choice, stale: Moment) -> () {
         let salt = choice.frontend.service_port.id ^ u64::from(stale.millis) << 8;
         let client = choice.decision.tuple.source;
-        let race = client.hash_with(salt ^ u64::from(choice.decision.set));
+        // Each retry is a race of its own, or it would get the backend that has just failed.
+        let attempt = choice.decision.failures << 2 | choice.decision.set;
+        let race = client.hash_with(salt ^ u64::from(attempt));
         if !SUCCESSORS.add(race, choice.decision.backend)
             && let Some(winner) = SUCCESSORS.value(race)
             && MEMBERS
@@ -101,10 +102,10 @@ subprogram!(
 );
 
 subprogram!(
-    fn remember_backend(choice: &Choice, expires: Moment, replaces: bool) -> bool {
+    fn remember_backend(choice: &Choice, now: Moment, replaces: bool) -> bool {
         let affinity = Affinity {
             backend: choice.decision.backend,
-            expires,
+            expires: expiry(choice, now),
             _pad: 0,
         };
         if replaces {

@@ -27,7 +27,7 @@ fn read(key: FrontendKey, frontend: &mut Frontend) -> bool {
 }
 
 #[inline(always)]
-fn may_be_frontend(destination: (Ip, u16)) -> bool {
+pub fn may_be_frontend(destination: (Ip, u16)) -> bool {
     prefilter_has(FilterBit::cluster_range(destination.0))
         || prefilter_has(FilterBit::external(destination))
 }
@@ -38,6 +38,13 @@ subprogram!(
         may_be_frontend(request.to())
             && !request.destination.is_unspecified()
             && read(FrontendKey::new(request.protocol, request.to()), frontend)
+    }
+);
+
+subprogram!(
+    /// Copies the frontend that has `key`.
+    pub fn reread_frontend(key: &FrontendKey, frontend: &mut Frontend) -> bool {
+        read(*key, frontend)
     }
 );
 

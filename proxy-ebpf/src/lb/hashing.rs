@@ -7,7 +7,6 @@ use aya_ebpf::btf_maps::Array;
 use aya_ebpf::macros::btf_map;
 use proxy_common::hashing::{self, BUCKETS};
 use proxy_common::net::mix;
-use proxy_common::service::Scheduler;
 
 use super::choice::Choice;
 use crate::sys::map::Slots;
@@ -36,10 +35,8 @@ struct Scan {
 /// Sets `decision.backend`. Fails if the agent has just emptied the set.
 #[inline(always)]
 pub fn choose(choice: &mut Choice) -> bool {
-    let (client, port) = choice.decision.tuple.from();
-    let has_port = choice.frontend.scheduler() == Scheduler::MaglevPort;
     let mut scan = Scan {
-        bucket: hashing::bucket_with_port(client, if has_port { port } else { 0 }),
+        bucket: choice.bucket(),
         ..Scan::default()
     };
     if recall_winner(choice, scan.bucket) {
@@ -57,7 +54,7 @@ pub fn choose(choice: &mut Choice) -> bool {
 /// Where a bucket's word is, and what its score is mixed with. One set's buckets never collide.
 #[inline(always)]
 fn cache_key(choice: &Choice, bucket: u32) -> (u32, u64) {
-    let set = u64::from(choice.frontend.hash_digest) << 8 | u64::from(choice.decision.set);
+    let set = u64::from(choice.frontend.hash_digest) << 8 | choice.set_id();
     let salt = mix(choice.frontend.service_port.id ^ set);
     (
         ((salt >> 32) as u32).wrapping_add(bucket) % CACHE_WORDS,
@@ -70,7 +67,7 @@ subprogram!(
         if choice.frontend.hash_digest == 0 {
             // Pin layout 1 kept a large set as a slot for each bucket. Such a set serves until
             // the agent has written it again.
-            return choice.frontend.slots(choice.set()) == BUCKETS && choice.take_slot(bucket);
+            return choice.slots() == BUCKETS && choice.take_slot(bucket);
         }
         let (index, salt) = cache_key(choice, bucket);
         let word = CACHE.slot(index).map_or(0, |word| word.load());
@@ -101,7 +98,7 @@ subprogram!(
 subprogram!(
     /// Returns false at the end of the set.
     fn score_slot(choice: &mut Choice, slot: u32, scan: &mut Scan) -> bool {
-        if slot >= choice.frontend.slots(choice.set()) {
+        if slot >= choice.slots() {
             return false;
         }
         if let Some(backend) = choice.backend_in(slot) {

@@ -6,10 +6,13 @@ mod choice;
 pub mod frontend;
 mod hashing;
 pub mod scheduler;
+mod split;
+pub mod substitute;
 
 use proxy_common::node::Signal;
 use proxy_common::policy::{self, Client};
 use proxy_common::report::Outcome;
+use proxy_common::service::Feature;
 use proxy_common::time::Moment;
 
 pub use self::choice::Choice;
@@ -21,24 +24,18 @@ use crate::sys::map::in_ranges;
 #[inline(always)]
 pub fn decide(choice: &mut Choice, client: Client, masquerade_all: bool, now: Moment) -> Outcome {
     let (frontend, decision) = (&choice.frontend, &mut choice.decision);
-    decision.service_port = frontend.service_port;
+    (decision.service_port, decision.branch) = (frontend.service_port, 0);
     if frontend.restricted != 0 && !is_in_source_ranges(choice) {
         return Outcome::SourceRange;
     }
     let route = policy::route(&choice.frontend, client, masquerade_all);
-    let set = choice
-        .frontend
-        .set_in_force(route.set, || maps::is_leased(Signal::FailoverLease, now));
-    choice.decision.set = set as u8;
-    if choice.frontend.slots(set) == 0 {
-        return if choice.frontend.has_endpoints == 0 {
-            Outcome::NoEndpoints
-        } else {
-            Outcome::NoLocalEndpoints
-        };
+    choice.decision.set = route.set as u8;
+    choice.is_seen_as_node = client.is_host || route.masquerade;
+    if let Some(refusal) = enter_set(choice, now) {
+        return refusal;
     }
     let is_chosen = if choice.frontend.affinity_seconds == 0 {
-        scheduler::schedule(choice)
+        substitute::schedule_fit(choice, now)
     } else {
         affinity::choose(choice, now)
     };
@@ -53,6 +50,22 @@ pub fn decide(choice: &mut Choice, client: Client, masquerade_all: bool, now: Mo
         ((route.masquerade || is_hairpin) && !decision.backend.address.is_v4_loopback()).into();
     Outcome::Translated
 }
+
+subprogram!(
+    /// Goes from the set that the policy names to the one in force, and to one of its branches.
+    /// Returns why that has no backend, if it has none.
+    fn enter_set(choice: &mut Choice, now: Moment) -> Option<Outcome> {
+        let failover_holds = || maps::is_leased(Signal::FailoverLease, now);
+        choice.decision.set = choice.frontend.set_in_force(choice.set(), failover_holds) as u8;
+        if choice.frontend.has(Feature::Split) {
+            split::draw_branch(choice);
+        }
+        (choice.slots() == 0).then_some(match choice.frontend.has_endpoints {
+            0 => Outcome::NoEndpoints,
+            _ => Outcome::NoLocalEndpoints,
+        })
+    }
+);
 
 subprogram!(
     fn is_in_source_ranges(choice: &Choice) -> bool {

@@ -12,8 +12,8 @@ use crate::sys;
 use crate::sys::map::{Entries, Slots};
 use crate::sys::shared::Shared;
 
-/// The most backends that least-connection compares for one connection.
-const COMPARED_BACKENDS: u32 = 32;
+/// The most backends that are compared for one connection.
+pub(super) const COMPARED_BACKENDS: u32 = 32;
 const RETURNED_PICKS: u32 = 64;
 
 /// See [`put_back`]. Each word is a hash of the set in its high half, and a slot.
@@ -23,7 +23,7 @@ static RETURNED: Array<u64, { RETURNED_PICKS as usize }> = Array::new();
 /// The place for a returned pick from `choice`'s set, and the set's hash, which is never zero.
 #[inline(always)]
 fn returned_pick(choice: &Choice) -> Option<(Shared<u64>, u64)> {
-    let hash = mix(choice.frontend.service_port.id ^ u64::from(choice.decision.set)) >> 32;
+    let hash = mix(choice.frontend.service_port.id ^ choice.set_id()) >> 32;
     Some((RETURNED.slot(hash as u32 % RETURNED_PICKS)?, hash | 1 << 31))
 }
 
@@ -50,15 +50,25 @@ fn counter(key: MemberKey) -> Option<Shared<u32>> {
     Some(LOADS.entry(key)?.field(|load| &load.connections))
 }
 
+#[inline(always)]
+pub(super) fn load_of(key: MemberKey) -> u32 {
+    counter(key).map_or(0, Shared::<u32>::load)
+}
+
 subprogram!(
     /// Sets `decision.backend`. Fails if the agent has just made the set smaller.
     pub fn schedule(choice: &mut Choice) -> bool {
-        let slots = choice.frontend.slots(choice.set());
-        let position = match (take_returned(choice), choice.frontend.scheduler()) {
+        let slots = choice.slots();
+        // A hashed frontend may share its set with one whose picks are put back.
+        let scheduler = choice.frontend.scheduler();
+        let returned = (!scheduler.is_hashed()).then(|| take_returned(choice));
+        let position = match (returned.flatten(), scheduler) {
             (Some(slot), _) => slot,
             (_, Scheduler::Random) => sys::random(),
-            (_, Scheduler::RoundRobin) => counter(MemberKey::turns(choice.frontend.service_port))
-                .map_or_else(sys::random, |turns| turns.add(1)),
+            (_, Scheduler::RoundRobin) => {
+                let key = MemberKey::turns(choice.frontend.service_port, choice.decision.branch);
+                counter(key).map_or_else(sys::random, |turns| turns.add(1))
+            }
             (_, Scheduler::LeastConnection) => return least_loaded(choice, slots),
             (_, Scheduler::Maglev | Scheduler::MaglevPort) => return hashing::choose(choice),
         };
@@ -88,7 +98,7 @@ subprogram!(
             return;
         };
         let key = MemberKey::new(choice.frontend.service_port, backend.endpoint());
-        let load = counter(key).map_or(0, Shared::<u32>::load).into();
+        let load = load_of(key).into();
         if load < *least {
             (*least, choice.slot, choice.decision.backend) = (load, slot, backend);
         }

@@ -9,16 +9,18 @@ use core::hint::black_box;
 use aya_ebpf::btf_maps::{Array, PerCpuArray};
 use aya_ebpf::macros::btf_map;
 use bytemuck::{Pod, Zeroable};
-use proxy_common::net::{Ip, mix};
+use proxy_common::counters::Ending;
+use proxy_common::net::{Ip, TCP, mix};
 use proxy_common::policy::Path;
 use proxy_common::readout::{self, Difference, Question};
 use proxy_common::report::{Decision, Outcome};
 
 use crate::packet::{Packet, parse_packet};
-use crate::report;
+use crate::retry::attempt;
 use crate::sys::map::Slots;
 use crate::sys::shared::Shared;
 use crate::sys::skb::Skb;
+use crate::{counters, report};
 
 const SOCKET_SLOTS: u32 = 1024;
 
@@ -160,5 +162,24 @@ pub fn confirm(skb: Skb, action: Action) -> bool {
     let mut decision = slot.field(|slot| &slot.decision).read();
     let outcome = Outcome::from_code(decision.outcome);
     report::record(&mut decision, Path::Conntrack, outcome);
+    count(&packet, &decision, action);
     true
+}
+
+/// A SYN that has a backend counts later, by its answer.
+#[inline(always)]
+fn count(packet: &Packet, decision: &Decision, action: Action) {
+    let ending = match action {
+        Action::Dnat | Action::Masquerade => Ending::Ok,
+        Action::Refuse => Ending::Refused,
+        Action::Drop => Ending::Dropped,
+    };
+    if ending == Ending::Dropped {
+        counters::note_drop(decision);
+    }
+    if decision.tuple.protocol != TCP {
+        counters::count_decided(decision, ending);
+    } else if ending != Ending::Ok && packet.is_syn() {
+        attempt::note_denial(decision, packet.segment.seq, ending == Ending::Refused);
+    }
 }

@@ -3,10 +3,11 @@
 
 pub mod answer;
 
-use proxy_common::net::{Ip, TCP, UDP};
-use proxy_common::policy::Client;
+use proxy_common::net::{TCP, UDP};
+use proxy_common::node::Source;
+use proxy_common::policy::{Client, Path};
 use proxy_common::report::Outcome;
-use proxy_common::service::FrontendKind;
+use proxy_common::service::{Feature, FrontendKind};
 use proxy_common::tcp;
 
 pub use self::answer::Action;
@@ -14,9 +15,11 @@ use crate::flow::markers;
 use crate::lb::{self, Choice, frontend, scheduler};
 use crate::maps::{self, DEVICES};
 use crate::packet::{Packet, Shape, parse_packet};
+use crate::retry::answer::Answer;
+use crate::retry::{attempt, socket};
 use crate::sys::map::Entries;
 use crate::sys::skb::Skb;
-use crate::{report, sys};
+use crate::{dsr, report, sys};
 
 /// Which rule is asking.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -41,10 +44,10 @@ pub fn decide(skb: Skb, stage: Stage) -> bool {
     if parse_packet(skb, &mut packet, 0).is_none() || packet.segment.flags & tcp::RST != 0 {
         return false;
     }
-    choice.decision.tuple = *packet.tuple();
+    (choice.decision.tuple, choice.decision.path) = (*packet.tuple(), Path::Conntrack as u8);
     let mut outcome = Outcome::MissingBackend;
     for _ in 0..CHOICE_TRIES {
-        if packet.shape != Shape::Transport || !find_frontend(skb, stage, &mut choice) {
+        if packet.shape != Shape::Transport || !find_frontend(skb, &packet, stage, &mut choice) {
             let unserved = (stage == Stage::Late)
                 .then(|| frontend::unserved_address(&packet.tuple().destination));
             let Some(reason) = unserved.flatten() else {
@@ -64,16 +67,21 @@ pub fn decide(skb: Skb, stage: Stage) -> bool {
 }
 
 #[inline(always)]
-fn find_frontend(skb: Skb, stage: Stage, choice: &mut Choice) -> bool {
-    let (request, found) = (&choice.decision.tuple, &mut choice.frontend);
+fn find_frontend(skb: Skb, packet: &Packet, stage: Stage, choice: &mut Choice) -> bool {
+    let (request, found) = (packet.tuple(), &mut choice.frontend);
     if stage == Stage::NodePort {
         return frontend::find_node_port(request, skb.arrival_device() == 0, found);
     }
+    if !frontend::find_frontend(request, found) {
+        return stage == Stage::Early
+            && packet.is_syn()
+            && attempt::recall_failures(packet, choice).is_some()
+            && attempt::recall_frontend(choice).is_some();
+    }
     // The late stage also takes a frontend that has appeared since the early one.
-    frontend::find_frontend(request, found)
-        && (stage == Stage::Late
-            || found.conntrack_only == 0
-            || found.kind() != FrontendKind::ClusterIp)
+    stage == Stage::Late
+        || !found.has(Feature::ConntrackOnly)
+        || found.kind() != FrontendKind::ClusterIp
 }
 
 subprogram!(
@@ -89,11 +97,16 @@ subprogram!(
                 .is_some_and(|device| device.leads_to_pods != 0);
         let source = settings.detect(request.source, from_pod_device);
         let (client, masquerade_all) = (Client { source, is_host }, settings.masquerade_all != 0);
+        attempt::recall_failures(packet, choice);
         let outcome = lb::decide(choice, client, masquerade_all, packet.now);
         if outcome != Outcome::Translated {
             return outcome;
         }
+        if choice.frontend.has(Feature::DirectReturn) && !is_host && source != Source::Pod {
+            dsr::keep_here(packet, choice);
+        }
         scheduler::count_connection(choice);
+        attempt::note_attempt(skb, packet, choice);
         if request.protocol == TCP {
             report::handshake_begun(&choice.decision.backend, packet.now);
         }
@@ -119,17 +132,21 @@ pub fn count_martian() -> bool {
     true
 }
 
-/// For a SYN-ACK or a reset that arrives, whichever path sent the SYN.
+/// For a SYN or an answer to one, before conntrack sees it, whichever path the connection is on.
+/// Returns whether the SYN is a retry, or the answer must be kept from the client.
 #[inline(always)]
-pub fn note_handshake_answer(skb: Skb) -> bool {
-    let Some([first, _, a, b, c, d]) = skb.load::<[u32; 6]>(0) else {
-        return false;
-    };
-    let is_v4 = first.to_ne_bytes()[0] >> 4 == 4;
-    report::handshake_answered(if is_v4 {
-        Ip::from_v4(b)
-    } else {
-        Ip::from_words([a, b, c, d])
-    });
-    false
+pub fn note_handshake(skb: Skb) -> Option<()> {
+    let (mut packet, mut answer) = (Packet::default(), Answer::default());
+    parse_packet(skb, &mut packet, 0)?;
+    if packet.is_syn() {
+        if skb.arrival_device() == 0 {
+            socket::note_syn(skb.socket_cookie(), packet.tuple(), packet.segment.seq);
+        }
+        return attempt::begins_retry(skb, &packet, false);
+    }
+    answer.read(skb, &packet)?;
+    if packet.tuple().protocol == TCP && skb.arrival_device() != 0 {
+        report::handshake_answered(packet.tuple().source);
+    }
+    answer.hides()
 }

@@ -8,29 +8,37 @@ use proxy_common::node::{Settings, Source};
 use proxy_common::policy::{self, Client, Path};
 use proxy_common::prefilter::FilterBit;
 use proxy_common::report::Outcome;
-use proxy_common::service::{self, Frontend, FrontendKey, PeerSlot};
+use proxy_common::service::{Frontend, FrontendKey, PeerSlot};
 
-use crate::lb::{self, Choice, frontend, scheduler};
-use crate::maps::{self, PEER_SLOTS, PEERS, prefilter_has};
-use crate::sys::map::Slots;
+use crate::lb::{self, Choice, frontend, scheduler, substitute};
+use crate::maps::{self, PEER_SLOTS, PEERS, SPARE_PEERS, prefilter_has};
+use crate::sys::connecting::Connecting;
+use crate::sys::map::{Entries, Slots};
 use crate::sys::shared::Shared;
 use crate::sys::socket::SocketCall;
-use crate::{report, sys};
+use crate::{report, retry, sys};
 
 #[inline(always)]
 pub fn connect(call: SocketCall) {
     if call.is_tcp()
         && translate(call).is_none()
-        && let Some(earlier) = original_peer(call, false)
+        && let Some(earlier) = original_peer(call, call.cookie(), false)
     {
         // A socket can be disconnected and used again.
         earlier.write(&FrontendKey::default());
+        retry::socket::withdraw_note(call.cookie());
     }
+}
+
+/// For nodes on which a pod's device may have no tc program to see the SYN with its socket.
+#[inline(always)]
+pub fn send_syn(socket: Connecting) -> Option<()> {
+    retry::socket::note_syn(socket.cookie(), &socket.request(), socket.seq())
 }
 
 #[inline(always)]
 pub fn name_peer(call: SocketCall) {
-    if let Some(original) = original_peer(call, false).map(Shared::read)
+    if let Some(original) = original_peer(call, call.cookie(), false).map(Shared::read)
         && original.port != 0
     {
         call.set_address((original.address, original.port));
@@ -44,18 +52,19 @@ pub fn release(socket: u64) {
     {
         holder.exchange(socket, 0);
     }
+    if SPARE_PEERS.entry(socket).is_some() {
+        SPARE_PEERS.delete(socket);
+    }
 }
 
-/// Cookies count up, so sockets that are open together seldom share a slot.
 #[inline(always)]
 fn slot_of(socket: u64) -> Option<Shared<PeerSlot>> {
-    PEER_SLOTS.slot(socket as u32 % service::PEER_SLOTS as u32)
+    PEER_SLOTS.slot(PeerSlot::index_of(socket))
 }
 
 /// Where the address that the socket asked for is kept. `create` allocates the entry.
 #[inline(always)]
-fn original_peer(call: SocketCall, create: bool) -> Option<Shared<FrontendKey>> {
-    let socket = call.cookie();
+fn original_peer(call: SocketCall, socket: u64, create: bool) -> Option<Shared<FrontendKey>> {
     let slot = slot_of(socket)?;
     let holder = slot.field(|slot| &slot.socket);
     if holder.load() == socket || (create && holder.exchange(0, socket)) {
@@ -98,11 +107,15 @@ fn translate(call: SocketCall) -> Option<()> {
     if lb::decide(&mut choice, Client { source, is_host }, false, now) != Outcome::Translated {
         return None;
     }
-    if frontend::backend_is_service(&choice.decision) {
+    if frontend::backend_is_service(&choice.decision)
+        || (!is_host && maps::has_outliers() && substitute::is_ejected_for_one_client(&choice, now))
+    {
         scheduler::put_back(&choice);
         return None;
     }
-    original_peer(call, true)?.write(&key);
+    let socket = call.cookie();
+    original_peer(call, socket, true)?.write(&key);
+    retry::socket::leave_note(socket, &key, &choice);
     call.set_address(choice.decision.backend.endpoint());
     report::handshake_begun(&choice.decision.backend, now);
     report::record(

@@ -7,6 +7,10 @@ use proxy_common::kernel::Offsets;
 #[unsafe(no_mangle)]
 pub static FLOW_BUCKETS: Global<u32> = Global::new(1);
 
+/// `--fast-path`.
+#[unsafe(no_mangle)]
+pub static FAST_PATH: Global<u8> = Global::new(0);
+
 /// Without MPTCP, the verifier refuses the helper that detects it.
 #[unsafe(no_mangle)]
 pub static HAS_MPTCP: Global<u8> = Global::new(0);

@@ -28,6 +28,11 @@ pub trait Entries<K, V: Pod> {
     fn add(&self, key: K, value: V) -> bool;
 
     fn put(&self, key: K, value: V) -> bool;
+
+    /// The entry, which is added first if need be. Fails if the map is full.
+    fn entry_or(&self, key: K, first: &'static V) -> Option<Shared<V>>;
+
+    fn delete(&self, key: K);
 }
 
 macro_rules! slots {
@@ -59,6 +64,21 @@ macro_rules! entries {
             #[inline(always)]
             fn put(&self, key: K, value: V) -> bool {
                 self.insert(key, value, BPF_ANY.into()).is_ok()
+            }
+
+            #[inline(always)]
+            fn entry_or(&self, key: K, first: &'static V) -> Option<Shared<V>> {
+                let found = self.get_ptr_mut(&key).or_else(#[inline(always)] || {
+                    let _ = self.insert(&key, first, BPF_NOEXIST.into());
+                    self.get_ptr_mut(&key)
+                });
+                // SAFETY: as for `entry`.
+                unsafe { Shared::new(found?) }
+            }
+
+            #[inline(always)]
+            fn delete(&self, key: K) {
+                let _ = self.remove(key);
             }
         }
     )+};

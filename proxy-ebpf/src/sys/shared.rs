@@ -7,6 +7,7 @@ use core::ptr::{self, NonNull};
 
 use aya_ebpf::helpers::generated::{bpf_spin_lock, bpf_spin_unlock};
 use bytemuck::Pod;
+use proxy_common::fast::RecordSlot;
 use proxy_common::flow::{Bucket, Form};
 
 use super::kernel;
@@ -15,6 +16,13 @@ use super::kernel;
 /// lock. Any bytes are a valid `T`, so a torn copy is a wrong value at worst.
 #[derive(Clone, Copy)]
 pub struct Shared<T>(NonNull<T>);
+
+impl<T> Shared<T> {
+    #[inline(always)]
+    pub(super) const fn as_ptr(&self) -> *mut T {
+        self.0.as_ptr()
+    }
+}
 
 impl<T: Pod> Shared<T> {
     /// # Safety
@@ -41,6 +49,20 @@ impl<T: Pod> Shared<T> {
     pub fn write(self, value: &T) {
         // SAFETY: the value is valid, and no reference into a map is ever handed out.
         unsafe { ptr::copy_nonoverlapping(value, self.0.as_ptr(), 1) }
+    }
+
+    /// As [`copy`].
+    #[inline(always)]
+    pub fn copy_to(self, to: &mut T) {
+        // SAFETY: the value is valid.
+        unsafe { copy_words(to, self.0.as_ptr()) }
+    }
+
+    /// As [`copy`].
+    #[inline(always)]
+    pub fn copy_from(self, from: &T) {
+        // SAFETY: as above.
+        unsafe { copy_words(self.0.as_ptr(), from) }
     }
 
     /// The field that `pick` names.
@@ -99,17 +121,46 @@ impl Shared<Bucket> {
         // SAFETY: they are two aligned words.
         unsafe { [tags.read_volatile(), tags.add(1).read_volatile()] }
     }
+}
 
-    /// The verifier refuses any call in `work`, so all that it uses must be inlined.
-    #[inline(always)]
-    pub fn locked<R>(self, work: impl FnOnce(&mut Bucket) -> R) -> R {
-        let bucket = self.0.as_ptr();
-        // SAFETY: the lock makes the reference exclusive.
+macro_rules! lockable {
+    ($($value:ty),+) => {$(
+        impl Shared<$value> {
+            /// The verifier refuses any call in `work`, so all that it uses must be inlined.
+            #[inline(always)]
+            pub fn locked<R>(self, work: impl FnOnce(&mut $value) -> R) -> R {
+                let value = self.0.as_ptr();
+                // SAFETY: the lock makes the reference exclusive.
+                unsafe {
+                    bpf_spin_lock((&raw mut (*value).lock).cast());
+                    let result = work(&mut *value);
+                    bpf_spin_unlock((&raw mut (*value).lock).cast());
+                    result
+                }
+            }
+        }
+    )+};
+}
+
+lockable!(Bucket, RecordSlot);
+
+/// Copies word by word. The compiler would read all of a large value first, onto the stack.
+#[inline(always)]
+pub fn copy<T: Pod>(to: &mut T, from: &T) {
+    // SAFETY: both are references, and a mutable one overlaps nothing.
+    unsafe { copy_words(to, from) }
+}
+
+/// # Safety
+/// Both are valid.
+#[inline(always)]
+unsafe fn copy_words<T: Pod>(to: *mut T, from: *const T) {
+    const { assert!(align_of::<T>() == align_of::<u64>()) };
+    for word in 0..size_of::<T>() / size_of::<u64>() {
+        // SAFETY: the word lies within both values, and is aligned.
         unsafe {
-            bpf_spin_lock((&raw mut (*bucket).lock).cast());
-            let result = work(&mut *bucket);
-            bpf_spin_unlock((&raw mut (*bucket).lock).cast());
-            result
+            (to.cast::<u64>().add(word))
+                .write_volatile(from.cast::<u64>().add(word).read_volatile())
         }
     }
 }

@@ -4,14 +4,17 @@ use core::mem::MaybeUninit;
 use core::ptr;
 
 use aya_ebpf::bindings::{
-    __sk_buff, BPF_F_MARK_MANGLED_0, BPF_F_PSEUDO_HDR, BPF_F_RECOMPUTE_CSUM, TC_ACT_SHOT,
-    TC_ACT_UNSPEC,
+    __sk_buff, BPF_F_MARK_MANGLED_0, BPF_F_PSEUDO_HDR, BPF_F_RECOMPUTE_CSUM, TC_ACT_REDIRECT,
+    TC_ACT_SHOT, TC_ACT_UNSPEC,
 };
 use aya_ebpf::helpers::generated as helpers;
 use aya_ebpf::programs::{SkBuffContext, TcContext};
+use network_types::eth::EthHdr;
 use network_types::ip::{Ipv4Hdr, Ipv6Hdr};
 use proxy_common::checksum::Sum;
 use proxy_common::net::Ip;
+
+use super::shared::Shared;
 
 /// What happens to a packet next.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -19,6 +22,8 @@ pub enum Verdict {
     /// On to the next program on the hook, and then the stack.
     Next,
     Drop,
+    /// To the device that a helper has been given.
+    Redirect,
 }
 
 impl Verdict {
@@ -26,6 +31,7 @@ impl Verdict {
         match self {
             Self::Next => TC_ACT_UNSPEC,
             Self::Drop => TC_ACT_SHOT,
+            Self::Redirect => TC_ACT_REDIRECT,
         }
     }
 }
@@ -80,8 +86,11 @@ macro_rules! helper {
         (unsafe { helpers::$name($skb.0.cast() $(, $arg)*) } == 0)
     };
 }
+pub(super) use helper;
 
 impl Skb {
+    pub const LINK_HEADER_LEN: u32 = EthHdr::LEN as u32;
+
     /// It begins at the Ethernet header.
     #[inline(always)]
     pub fn at_device(ctx: &TcContext) -> Self {
@@ -104,6 +113,10 @@ impl Skb {
         segment_size: gso_size,
         /// In network byte order.
         ether_type: protocol,
+        mark: mark,
+        /// Sixteen bits, and zero unless a program has set them.
+        ticket: tc_index,
+        priority: priority,
         packet_type: pkt_type,
         vlan_present: vlan_present,
         vlan_tag: vlan_tci,
@@ -144,6 +157,49 @@ impl Skb {
         ));
         // SAFETY: the helper has filled it, and any bytes are a `T`.
         loaded.then(|| unsafe { value.assume_init().0 })
+    }
+
+    /// Copies `len` bytes into a map's value. Fails if they don't fit.
+    #[inline(always)]
+    pub fn copy_out<T: Plain>(self, offset: u32, to: Shared<T>, len: u32) -> Option<()> {
+        let len = bounded::<T>(len)?;
+        helper!(bpf_skb_load_bytes(self, offset, to.as_ptr().cast(), len)).then_some(())
+    }
+
+    /// The reverse of [`Self::copy_out`].
+    #[inline(always)]
+    pub fn copy_in<T: Plain>(self, offset: u32, from: Shared<T>, len: u32) -> Option<()> {
+        let len = bounded::<T>(len)?;
+        helper!(bpf_skb_store_bytes(
+            self,
+            offset,
+            from.as_ptr().cast(),
+            len,
+            0
+        ))
+        .then_some(())
+    }
+
+    /// The result means nothing on a device that has no link layer, where nothing reads it.
+    #[inline(always)]
+    pub fn copy_out_link_addresses(self, to: Shared<[u32; 3]>) {
+        const FROM_LINK_HEADER: u32 = 0;
+        let to = to.as_ptr().cast();
+        let _ = helper!(bpf_skb_load_bytes_relative(
+            self,
+            0,
+            to,
+            12,
+            FROM_LINK_HEADER
+        ));
+    }
+
+    /// It goes by way of another length, which discards a network card's sum of the old bytes.
+    #[inline(always)]
+    pub fn resize(self, len: u32) -> Option<()> {
+        (helper!(bpf_skb_change_tail(self, len + 4, 0))
+            && helper!(bpf_skb_change_tail(self, len, 0)))
+        .then_some(())
     }
 
     /// The cookie of the socket that sent it, or zero.
@@ -226,4 +282,11 @@ impl Skb {
     pub fn mark_for_device(self) -> Option<()> {
         helper!(bpf_skb_change_type(self, PACKET_HOST)).then_some(())
     }
+}
+
+/// A length from 1 to the size of `T`, in a form whose bounds the verifier can follow.
+#[inline(always)]
+fn bounded<T>(len: u32) -> Option<u32> {
+    let less_one = core::hint::black_box(u64::from(len).wrapping_sub(1));
+    (less_one < size_of::<T>() as u64).then(|| less_one as u32 + 1)
 }

@@ -4,12 +4,15 @@
 //! multiplies. An exported one is checked once against its signature, which may
 //! only hold integers, the context, and pointers that could be null.
 
-use aya_ebpf::bindings::__sk_buff;
+use aya_ebpf::bindings::{__sk_buff, xdp_md};
+use proxy_common::counters::{Ending, Reply};
 use proxy_common::flow::{Form, Insertion};
+use proxy_common::opening::Phase;
 use proxy_common::report::Outcome;
 use proxy_common::time::Moment;
 
 use super::skb::{Skb, Verdict};
+use super::xdp::Frame;
 
 /// Declares such a function, behind an ordinary Rust signature. Its name must
 /// be unique in the crate, and it must use every argument.
@@ -80,10 +83,10 @@ word!((), |_unit| 0, |_word| ());
 word!(u32, |value| value, |word| word);
 word!(bool, |value| value.into(), |word| word != 0);
 word!(Moment, |moment| moment.millis, |millis| Self { millis });
-word!(Verdict, |verdict| verdict as u32, |word| if word == 0 {
-    Self::Next
-} else {
-    Self::Drop
+word!(Verdict, |verdict| verdict as u32, |word| match word {
+    0 => Self::Next,
+    2 => Self::Redirect,
+    _ => Self::Drop,
 });
 
 /// Implements [`Word`] for enums that have `from_code`.
@@ -93,7 +96,7 @@ macro_rules! coded_words {
     )+};
 }
 
-coded_words!(Form, Insertion, Outcome);
+coded_words!(Ending, Form, Insertion, Outcome, Phase, Reply);
 
 /// For values below `u32::MAX`.
 impl<T: Word> Word for Option<T> {
@@ -139,6 +142,7 @@ macro_rules! argument {
 }
 
 argument!([] Skb as *mut __sk_buff, |skb| skb.0, |raw| Some(Self(raw)));
+argument!([] Frame as *mut xdp_md, |frame| frame.0, |raw| Some(Self(raw)));
 argument!([T] & T as *const T, |value| value, |raw| {
     // SAFETY: the pointer is the caller's reference, which outlives the call.
     unsafe { raw.as_ref() }

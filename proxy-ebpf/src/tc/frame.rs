@@ -1,8 +1,10 @@
-//! The link layer of a pod's device.
+//! The link layer of a device.
 
-use network_types::eth::{EthHdr, EtherType};
+use network_types::eth::EtherType;
 
-pub const IP_START: u32 = EthHdr::LEN as u32;
+use crate::sys::skb::Skb;
+
+pub const IP_START: u32 = Skb::LINK_HEADER_LEN;
 pub const IPV4: u32 = EtherType::Ipv4 as u32;
 pub const IPV6: u32 = EtherType::Ipv6 as u32;
 

@@ -1,26 +1,9 @@
 //! ICMP errors, which quote a packet of the flow that they are about.
 
-use proxy_common::net::{ICMP, ICMPV6, TCP, UDP};
+use proxy_common::net::{ICMP, ICMPV6};
 
-use crate::packet::{IpLayer, Packet, Shape, parse_ip, ports_of};
+use crate::packet::{IpLayer, Packet, Shape, read_quote};
 use crate::sys::skb::Skb;
-
-const ICMP_LEN: u32 = 8;
-
-/// Fills a default `quoted` with the header and ports that the ICMP error `outer` quotes.
-#[inline(always)]
-pub fn read_quote(skb: Skb, outer: &IpLayer, quoted: &mut IpLayer) -> Option<u32> {
-    let start = outer.transport + ICMP_LEN;
-    parse_ip(skb, quoted, start)?;
-    let has_ports = matches!(quoted.tuple.protocol, TCP | UDP)
-        && quoted.is_v4 == outer.is_v4
-        && quoted.fragment_offset == 0
-        && quoted.transport + 4 <= outer.end;
-    has_ports.then_some(())?;
-    (quoted.tuple.source_port, quoted.tuple.destination_port) =
-        ports_of(skb.load(quoted.transport)?);
-    Some(start)
-}
 
 subprogram!(
     /// Gives an error or a redirect its shape and tuple. Fails for any other ICMP.

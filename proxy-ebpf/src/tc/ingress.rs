@@ -2,7 +2,6 @@
 
 use proxy_common::flow::{Flow, Form, Ownership};
 use proxy_common::net::{TCP, Tuple};
-use proxy_common::node::Signal;
 use proxy_common::service::{Frontend, MemberKey, ServicePortId};
 use proxy_common::tcp::TcpState;
 
@@ -11,8 +10,9 @@ use super::rewrite::translate_packet;
 use super::{open, prefilter};
 use crate::flow::table::{self, Fate};
 use crate::lb::{frontend, scheduler};
-use crate::maps::{self, DEVICES, EJECTED, MEMBERS};
+use crate::maps::{self, DEVICES, EJECTIONS, MEMBERS};
 use crate::packet::{Packet, Shape};
+use crate::retry::attempt;
 use crate::sys::map::Entries;
 use crate::sys::skb::{Skb, Verdict};
 
@@ -27,6 +27,9 @@ pub fn from_pod(skb: Skb) -> Verdict {
         || (!skb.is_for_device() && route_bridged_reply(skb, &packet).is_some())
     {
         return Verdict::Next;
+    }
+    if packet.is_syn() && attempt::begins_retry(skb, &packet, true).is_some() {
+        end_unanswered_flow(&packet);
     }
     if let Some(verdict) = translate_request(skb, &packet) {
         return verdict;
@@ -56,6 +59,21 @@ subprogram!(
         (bridge != 0 && bridge == device.bridge).then_some(())?;
         skb.store(0, &device.bridge_mac)?;
         skb.mark_for_device()
+    }
+);
+
+subprogram!(
+    fn end_unanswered_flow(packet: &Packet) -> Option<()> {
+        table::visit(
+            packet.tuple(),
+            Form::Original,
+            packet.now,
+            #[inline(always)]
+            |flow| match flow.tcp.state() {
+                TcpState::SynSent => (Fate::Ends, ()),
+                _ => (Fate::Stays, ()),
+            },
+        )
     }
 );
 
@@ -167,10 +185,8 @@ subprogram!(
 #[inline(always)]
 fn is_abandoned(flow: &Flow, syn: &Packet) -> bool {
     let is_another_syn = flow.tcp.after_syn != syn.segment.seq.wrapping_add(1);
-    let is_ejected =
-        || EJECTED.entry(flow.node).is_some() && maps::is_leased(Signal::FailoverLease, syn.now);
     flow.tcp.state() == TcpState::SynSent
-        && (flow.ownership() == Ownership::Contested || is_another_syn || is_ejected())
+        && (flow.ownership() == Ownership::Contested || is_another_syn)
 }
 
 subprogram!(
@@ -185,5 +201,7 @@ subprogram!(
             && MEMBERS
                 .value(backend)
                 .is_some_and(|member| member.serving != 0)
+            && !(EJECTIONS.value(backend))
+                .is_some_and(|ejection| ejection.applies_to(flow.client, false, packet.now))
     }
 );

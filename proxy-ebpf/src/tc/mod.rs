@@ -5,7 +5,7 @@
 
 mod egress;
 mod fragments;
-mod frame;
+pub mod frame;
 mod icmp;
 mod ingress;
 mod open;
@@ -14,3 +14,4 @@ mod rewrite;
 
 pub use self::egress::to_pod;
 pub use self::ingress::from_pod;
+pub use self::prefilter::read;

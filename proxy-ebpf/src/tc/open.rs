@@ -1,5 +1,6 @@
 //! A flow's first packet: taking the flow, or leaving it to conntrack.
 
+use proxy_common::counters::Ending;
 use proxy_common::flow::{Flow, Form, Insertion, Place};
 use proxy_common::net::{TCP, Tuple, UDP};
 use proxy_common::node::{Device, Signal, Source};
@@ -14,10 +15,11 @@ use crate::flow::table::{self, Fate};
 use crate::lb::{self, Choice, frontend, scheduler};
 use crate::maps::{self, DEVICES, prefilter_has};
 use crate::packet::Packet;
-use crate::report;
+use crate::retry::attempt;
 use crate::sys::map::Entries;
 use crate::sys::skb::{Skb, Verdict};
 use crate::sys::socket;
+use crate::{counters, report};
 
 /// Makes a flow for the packet, or else returns its verdict.
 #[inline(always)]
@@ -62,7 +64,7 @@ subprogram!(
             },
             is_host: false,
         };
-        choice.decision.tuple = *request;
+        describe_connection(packet, &mut choice);
         (lb::decide(&mut choice, client, false, packet.now) == Outcome::Translated).then_some(())?;
 
         let insertion = if choice.decision.masquerade != 0
@@ -74,7 +76,7 @@ subprogram!(
             insert_service_flow(skb, packet, &choice, epoch)
         };
         match insertion {
-            Insertion::Inserted => note_opened(packet, &mut choice),
+            Insertion::Inserted => note_opened(skb, packet, &mut choice),
             Insertion::Exists => {}
             Insertion::Clash | Insertion::Full => {
                 if insertion == Insertion::Full {
@@ -89,10 +91,20 @@ subprogram!(
 );
 
 subprogram!(
-    fn note_opened(packet: &Packet, choice: &mut Choice) -> () {
+    fn describe_connection(packet: &Packet, choice: &mut Choice) -> () {
+        (choice.decision.tuple, choice.decision.path) = (*packet.tuple(), Path::Tc as u8);
+        attempt::recall_failures(packet, choice);
+    }
+);
+
+subprogram!(
+    fn note_opened(skb: Skb, packet: &Packet, choice: &mut Choice) -> () {
+        attempt::note_attempt(skb, packet, choice);
         scheduler::count_connection(choice);
         if packet.tuple().protocol == TCP {
             report::handshake_begun(&choice.decision.backend, packet.now);
+        } else {
+            counters::count_decided(&choice.decision, Ending::Ok);
         }
         report::record(&mut choice.decision, Path::Tc, Outcome::Translated);
     }

@@ -1,14 +1,16 @@
 //! Passing the packets that belong to no Service, using array lookups only. All of the
-//! pods' packets pay for this code, so it calls no helper.
+//! pods' packets pay for this code, so it calls no helper, except for a SYN.
 
 use proxy_common::net::{ICMP, ICMPV6, Ip, TCP, Tuple, UDP};
 use proxy_common::prefilter::FilterBit;
+use proxy_common::tcp;
 
 use super::frame::{Direction, IP_START, IPV4, IPV6};
 use super::{fragments, icmp};
 use crate::flow::table;
 use crate::maps::prefilter_has;
-use crate::packet::{self, IPV6_LEN, Packet, Shape};
+use crate::packet::{self, IPV4_LEN, IPV6_LEN, Packet, Shape};
+use crate::retry;
 use crate::sys::{self, skb::Skb};
 
 /// Fills a default `packet`, unless the tc path can ignore it.
@@ -44,14 +46,12 @@ subprogram!(
 
 #[inline(always)]
 fn passes_v4(skb: Skb, direction: Direction) -> Option<bool> {
-    const NO_OPTIONS: u8 = 0x45;
-    const FRAGMENT_BITS: u32 = u32::from_ne_bytes([0, 0, 0x3f, 0xff]);
     let [first, fragment, third, source, destination, ports] = skb.peek(IP_START)?;
-    if first.to_ne_bytes()[0] != NO_OPTIONS || fragment & FRAGMENT_BITS != 0 {
+    if !packet::is_plain_v4(first, fragment) {
         return None;
     }
     let addresses = (Ip::from_v4(source), Ip::from_v4(destination));
-    passes_tuple(skb, third.to_ne_bytes()[1], addresses, ports, direction)
+    passes_tuple::<IPV4_LEN>(skb, third.to_ne_bytes()[1], addresses, ports, direction)
 }
 
 #[inline(always)]
@@ -63,11 +63,11 @@ fn passes_v6(skb: Skb, direction: Direction) -> Option<bool> {
         return None;
     }
     let addresses = (Ip::from_words([a, b, c, d]), Ip::from_words([e, f, g, h]));
-    passes_tuple(skb, protocol, addresses, ports, direction)
+    passes_tuple::<IPV6_LEN>(skb, protocol, addresses, ports, direction)
 }
 
 #[inline(always)]
-fn passes_tuple(
+fn passes_tuple<const IP_LEN: u32>(
     skb: Skb,
     protocol: u8,
     (source, destination): (Ip, Ip),
@@ -84,6 +84,13 @@ fn passes_tuple(
         (destination, destination_port),
     );
     let is_udp = protocol == UDP;
+    if direction == Direction::FromPod
+        && !is_udp
+        && let Some([_, seq, _, fourth]) = skb.peek(IP_START + IP_LEN)
+        && tcp::opens(fourth.to_ne_bytes()[1])
+    {
+        retry::socket::note_syn(skb.socket_cookie(), &tuple, u32::from_be(seq));
+    }
     let matters = match direction {
         Direction::FromPod => {
             prefilter_has(FilterBit::cluster_range(destination))

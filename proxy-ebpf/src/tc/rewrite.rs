@@ -7,8 +7,9 @@ use proxy_common::node::Signal;
 use proxy_common::report::Outcome;
 
 use super::frame::IP_START;
-use super::icmp;
-use crate::packet::{IPV4_LEN, IpLayer, Packet, Shape, parse_ip, ports_word};
+use crate::packet::{
+    IPV4_LEN, IpLayer, Packet, Shape, parse_ip, port_change, ports_word, read_quote,
+};
 use crate::sys::skb::{Skb, Verdict};
 use crate::{maps, report};
 
@@ -65,13 +66,6 @@ fn rewrite_adjacent(skb: Skb, ip: &IpLayer, target: &Tuple) -> Option<()> {
     skb.change_checksum(ip.transport_checksum(), addresses, ports)
 }
 
-#[inline(always)]
-fn port_change(old: &Tuple, new: &Tuple) -> Sum {
-    Sum::default()
-        .without(ports_word(old))
-        .with(ports_word(new))
-}
-
 /// Changes the addresses of the header at `start`, and returns the change to their sum.
 #[inline(always)]
 fn readdress(skb: Skb, ip: &IpLayer, start: u32, (source, destination): (Ip, Ip)) -> Option<Sum> {
@@ -99,7 +93,7 @@ subprogram!(
     /// Translates what an error quotes. Its result is that of [`rewrite_quote`].
     fn rewrite_quoted_packet(skb: Skb, error: &Packet, target: &Tuple) -> Option<u32> {
         let mut quoted = IpLayer::default();
-        let start = icmp::read_quote(skb, &error.ip, &mut quoted)?;
+        let start = read_quote(skb, &error.ip, &mut quoted)?;
         rewrite_quote(skb, &quoted, start, error.ip.end, target)
     }
 );

@@ -1,10 +1,11 @@
-//! What the commands ask of a running agent, since the maps don't hold it: node names, why an
-//! endpoint is left out, and what `--observe` has found.
+//! What the commands ask of a running agent, since the maps don't hold it: node and pod names, why
+//! an endpoint is left out, and what `--observe` has found.
 
 mod socket;
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
@@ -13,8 +14,9 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::mpsc;
 
 use self::socket::Request;
+use crate::config::Config;
 use crate::datapath::writer::service_port_id;
-use crate::model::{Model, ServiceKey};
+use crate::model::{Model, Printable, ServiceKey};
 use crate::observe::Observation;
 use crate::plan::{self, Verdict};
 
@@ -25,6 +27,14 @@ const OBSERVER_SOCKET: &str = "ebpf-proxy/observer";
 pub struct Question {
     /// The namespace and name of a Service to explain.
     pub service: Option<(String, String)>,
+    /// Services whose pods are wanted.
+    #[serde(default)]
+    pub pods_of: Vec<(String, String)>,
+    /// A pod whose addresses are wanted. An empty namespace matches any.
+    #[serde(default)]
+    pub pod: Option<(String, String)>,
+    #[serde(default)]
+    pub wants_settings: bool,
 }
 
 /// All of its text is printable.
@@ -37,6 +47,21 @@ pub struct Answer {
     pub ejected: Vec<String>,
     pub is_foreign: bool,
     pub service: Option<ServiceAnswer>,
+    /// For each of `pods_of`.
+    #[serde(default)]
+    pub pods: Vec<Vec<Pod>>,
+    /// Those of `pod`, by namespace. Only a pod that is some Service's endpoint is known.
+    #[serde(default)]
+    pub pod_ips: BTreeMap<String, BTreeSet<IpAddr>>,
+    #[serde(default)]
+    pub settings: Option<serde_json::Value>,
+}
+
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct Pod {
+    pub ip: IpAddr,
+    pub name: Option<String>,
+    pub node: Option<String>,
 }
 
 #[derive(Debug, Deserialize, Serialize)]
@@ -50,6 +75,9 @@ pub struct ServiceAnswer {
 pub struct Endpoint {
     pub address: SocketAddr,
     pub node: Option<String>,
+    /// The target of the split that it belongs to.
+    #[serde(default)]
+    pub target: Option<String>,
     pub cluster_set: Standing,
     pub local_set: Standing,
 }
@@ -95,7 +123,7 @@ pub fn listen_as_observer() -> mpsc::Receiver<Request<(), Observation>> {
     socket::listen(|| Ok(OBSERVER_SOCKET.into()))
 }
 
-pub fn answer(question: Question, model: &Model) -> Answer {
+pub fn answer(question: Question, model: &Model, config: &Config) -> Answer {
     let key = question
         .service
         .map(|(namespace, name)| ServiceKey::new(&namespace, &name));
@@ -110,14 +138,47 @@ pub fn answer(question: Question, model: &Model) -> Answer {
         ejected: facts.ejected.iter().map(ToString::to_string).collect(),
         is_foreign: key.as_ref().is_some_and(|key| model.is_foreign(key)),
         service: key.and_then(|key| explain(model, &key)),
+        pods: (question.pods_of.iter())
+            .map(|(namespace, name)| pods(model, &ServiceKey::new(namespace, name)))
+            .collect(),
+        pod_ips: (question.pod)
+            .map(|(namespace, name)| pod_ips(model, &namespace, &name))
+            .unwrap_or_default(),
+        settings: question.wants_settings.then(|| config.for_report()),
     }
 }
 
+fn pods(model: &Model, key: &ServiceKey) -> Vec<Pod> {
+    let pod = |endpoint: &crate::model::Endpoint| Pod {
+        ip: endpoint.ip,
+        name: (endpoint.pod.as_ref()).map(|name| Printable(name).to_string()),
+        node: endpoint.node.as_ref().map(ToString::to_string),
+    };
+    model.endpoints_of(key).map(pod).collect()
+}
+
+fn pod_ips(model: &Model, namespace: &str, name: &str) -> BTreeMap<String, BTreeSet<IpAddr>> {
+    let mut found = BTreeMap::<_, BTreeSet<_>>::new();
+    for key in
+        (model.keys()).filter(|key| namespace.is_empty() || key.namespace.as_str() == namespace)
+    {
+        for endpoint in
+            (model.endpoints_of(key)).filter(|endpoint| endpoint.pod.as_deref() == Some(name))
+        {
+            found
+                .entry(key.namespace.to_string())
+                .or_default()
+                .insert(endpoint.ip);
+        }
+    }
+    found
+}
+
 fn explain(model: &Model, key: &ServiceKey) -> Option<ServiceAnswer> {
-    let (service, slices) = model.get(key)?;
     let endpoint = |endpoint: plan::EndpointExplanation| Endpoint {
         address: endpoint.address,
         node: endpoint.node.map(|node| node.to_string()),
+        target: (endpoint.target).map(|target| format!("{}={}", target.service, target.percent)),
         cluster_set: endpoint.cluster_set.into(),
         local_set: endpoint.local_set.into(),
     };
@@ -125,10 +186,10 @@ fn explain(model: &Model, key: &ServiceKey) -> Option<ServiceAnswer> {
         let id = service_port_id(key, port.name.as_str(), port.protocol, port.family).id;
         (id, port.endpoints.into_iter().map(endpoint).collect())
     };
-    let notices = plan::plan(service, slices, model.facts()).notices;
+    let notices = plan::plan_of(model, key)?.notices;
     Some(ServiceAnswer {
         notices: notices.iter().map(ToString::to_string).collect(),
-        ports: plan::explain(service, slices, model.facts())
+        ports: plan::explain_of(model, key)?
             .into_iter()
             .map(port)
             .collect(),

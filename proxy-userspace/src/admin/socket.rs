@@ -19,7 +19,7 @@ use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::{mpsc, oneshot};
 
 const PATIENCE: Duration = Duration::from_secs(2);
-const LONGEST_QUESTION: u64 = 4096;
+const LONGEST_QUESTION: u64 = 1 << 16;
 
 pub trait Message: Serialize + DeserializeOwned + Send + 'static {}
 

@@ -14,7 +14,7 @@ use crate::datapath::attach::Follower;
 use crate::datapath::conntrack::{Chore, Chores};
 use crate::datapath::nftables::Keeper;
 use crate::datapath::writer::{Tables, Writer};
-use crate::datapath::{Datapath, Limits, Maps, PinDir, Programs, Table};
+use crate::datapath::{Datapath, Extras, Limits, Maps, PinDir, Programs, Table};
 
 /// How long to wait after a table has failed to grow.
 const REST_AFTER_FAILURE: Duration = Duration::from_secs(30);
@@ -39,7 +39,7 @@ pub struct Growth {
     holders: Holders,
     limits: Limits,
     /// Whether the programs log their decisions.
-    log: bool,
+    extras: Extras,
     job: Option<Job<Progress>>,
     rests_until: Instant,
     /// A growth has ended, and [`Self::take_readiness`] has yet to say so.
@@ -47,11 +47,11 @@ pub struct Growth {
 }
 
 impl Growth {
-    pub fn new(holders: Holders, limits: Limits, log: bool) -> Self {
+    pub fn new(holders: Holders, limits: Limits, extras: Extras) -> Self {
         Self {
             holders,
             limits,
-            log,
+            extras,
             job: None,
             rests_until: Instant::now(),
             has_ended: false,
@@ -93,11 +93,15 @@ impl Growth {
         for (table, size) in &larger {
             tracing::info!("growing the table `{}` to {size} entries", table.name());
         }
-        let (pins, maps, log) = (self.holders.pins.clone(), datapath.maps.clone(), self.log);
+        let (pins, maps, extras) = (
+            self.holders.pins.clone(),
+            datapath.maps.clone(),
+            self.extras,
+        );
         writer.tables.begin_growth();
         let started = self.run(move || {
             let loaded = (pins.restore(&maps))
-                .and_then(|_| Datapath::load_larger(&pins, &maps, &larger, log));
+                .and_then(|_| Datapath::load_larger(&pins, &maps, &larger, extras));
             Progress::Loaded(loaded.map(Box::new))
         });
         self.end_unless_running(started, &mut writer.tables);

@@ -77,7 +77,8 @@ pub fn settings(
         socket_spares_mounts: (!datapath::mounts_keep_their_address()).into(),
         node_ports_everywhere: config.node_port_addresses.serves_everywhere().into(),
         tc_off: (!config.tc_lb).into(),
-        _pad: [0; 6],
+        keeps_counters: config.service_metrics.into(),
+        _pad: [0; 5],
     })
 }
 
@@ -87,7 +88,6 @@ pub fn nftables_options(config: &Config) -> nftables::Options {
         masquerade_mark: config.masquerade_mark,
         snat_ports: config.snat_ports.clone(),
         localhost_node_ports: (config.node_port_addresses).serves(localhost, &Default::default()),
-        watches_handshakes: config.node_ejection,
         pod_ranges: config.cluster_cidrs.clone(),
     }
 }

@@ -8,23 +8,21 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail};
 use proxy_common::net::Ip;
 use proxy_common::node::{NodeAddress, Settings};
-use proxy_common::policy::Path;
-use proxy_common::report::Outcome;
 use tokio::sync::watch;
 
 use super::audit::{AuditedMaps, Auditor, Findings};
 use super::growth::{Growth, Holders, Progress};
-use super::host;
 use super::job::Job;
+use super::{host, stats};
 use crate::config::{Config, SocketLb};
-use crate::datapath::attach::{Follower, Hooks, Report, TcPath};
+use crate::datapath::attach::{Accelerators, Follower, Hooks, Report, TcPath};
 use crate::datapath::cgroup::Cgroup;
 use crate::datapath::conntrack::{Chore, Chores};
 use crate::datapath::iptables::{self, ForwardKeeper};
-use crate::datapath::nftables::{self, Keeper};
+use crate::datapath::nftables::Keeper;
 use crate::datapath::writer::{Cache, ServiceRows, Shortfall, Tables, Writer};
-use crate::datapath::{self, Datapath, Limits, LoadOptions, Maps, PinDir};
-use crate::metrics::{KernelStats, Metrics, TableUse};
+use crate::datapath::{self, Datapath, Extras, Limits, LoadOptions, Maps, PinDir, counters, fast};
+use crate::metrics::Metrics;
 use crate::model::NodeFacts;
 use crate::network::Network;
 
@@ -89,7 +87,10 @@ impl Kernel {
                 flows: config.max_flows,
             },
             settings: host::settings(config, None, earlier.as_ref())?,
-            log: config.datapath_log,
+            extras: Extras {
+                log: config.datapath_log,
+                fast_path: config.fast_path,
+            },
         };
         let pins = Arc::new(pins);
         let mut datapath = Datapath::load(&pins, &options)?;
@@ -120,8 +121,18 @@ impl Kernel {
             socket_path,
         )?;
         let (detect, tc_path) = (config.detect_local.clone(), tc_path(config, &maps)?);
-        let (follower, reports) = Follower::start(hooks, &maps, detect, tc_path, metrics.clone())?;
+        let accelerators = Accelerators::new(config.fast_path, config.xdp.clone(), maps.signals());
+        let (follower, reports) =
+            Follower::start(hooks, &maps, detect, tc_path, accelerators, metrics.clone())?;
         datapath.finish_switch(&pins)?;
+        if config.fast_path {
+            fast::keep_admitting(&maps).context("--fast-path")?;
+        } else {
+            fast::release_all(&maps)?;
+        }
+        if config.service_metrics {
+            counters::keep_settling(&datapath)?;
+        }
 
         for kind in ["map_entry", "attachment", "pin", "table"] {
             metrics.repaired(kind, 0);
@@ -129,7 +140,7 @@ impl Kernel {
         let (folder, limits) = (pins.path().to_owned(), options.limits);
         metrics.read_kernel_with(move || {
             Maps::open(&folder)
-                .and_then(|maps| stats(&maps, limits))
+                .and_then(|maps| stats::read(&maps, limits))
                 .ok()
         });
         let holders = Holders {
@@ -149,7 +160,7 @@ impl Kernel {
             chores,
             pins,
             auditor: Auditor::new(metrics.clone()),
-            growth: Growth::new(holders, limits, options.log),
+            growth: Growth::new(holders, limits, options.extras),
             metrics,
             next_sweep: Instant::now() + SWEEP_INTERVAL,
         };
@@ -248,11 +259,12 @@ impl Kernel {
         self.growth.start(None, &mut self.writer, &self.datapath);
         if Instant::now() >= self.next_sweep {
             self.next_sweep = Instant::now() + SWEEP_INTERVAL;
+            self.writer.end_ramps()?;
             self.writer.pack();
             let maps = self.datapath.maps.clone();
             Job::start("sweep", move || {
-                if let Err(error) = maps.sweep_affinity() {
-                    tracing::warn!("can't sweep the affinity table: {error}");
+                if let Err(error) = maps.sweep().and(counters::sweep(&maps)) {
+                    tracing::warn!("can't remove expired entries: {error}");
                 }
                 crate::heap::release_freed_memory();
             })?;
@@ -313,28 +325,5 @@ fn tc_path(config: &Config, maps: &Maps) -> Result<TcPath> {
         TcPath::Finishing
     } else {
         TcPath::Off
-    })
-}
-
-fn stats(maps: &Maps, limits: Limits) -> Result<KernelStats> {
-    let drops = Outcome::ALL.iter().filter(|outcome| outcome.is_drop());
-    Ok(KernelStats {
-        connections: (Path::ALL.iter())
-            .map(|path| Ok((path.name(), maps.connection_count(*path)?)))
-            .collect::<Result<_>>()?,
-        flow_table_overflows: maps.outcome_count(Outcome::FlowTableOverflow)?,
-        conntrack_path_is_up: nftables::unserved_families().is_empty(),
-        drops: drops
-            .map(|outcome| Ok((outcome.name(), maps.outcome_count(*outcome)?)))
-            .collect::<Result<_>>()?,
-        tables: maps
-            .usage()?
-            .into_iter()
-            .map(|(name, entries, capacity)| TableUse {
-                name,
-                entries,
-                capacity: limits.ceiling(name, capacity).into(),
-            })
-            .collect(),
     })
 }

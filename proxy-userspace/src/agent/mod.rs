@@ -10,23 +10,26 @@ mod job;
 mod kernel;
 mod lifecycle;
 mod observer;
+mod peers;
 mod probe;
 mod ranges;
 mod removal;
 mod services;
+mod stats;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
-use futures::future::OptionFuture;
 use tokio::sync::watch;
+use tokio::task::JoinHandle;
 
 use self::job::Job;
 use self::kernel::{Finished, Kernel};
 pub use self::lifecycle::{block_on, pause};
 use self::lifecycle::{claim_pins, every, receive, stop_request};
 pub use self::observer::observe;
+use self::peers::Peers;
 pub use self::removal::cleanup;
 use self::services::Services;
 use crate::admin;
@@ -37,8 +40,8 @@ use crate::http::{self, Health};
 use crate::kube_proxy::KubeProxy;
 use crate::metrics::{Metrics, SyncKind};
 use crate::model::Model;
-use crate::outlier::{self, Ejector};
-use crate::source::{self, NodeDirectory};
+use crate::outlier::{self, Outliers};
+use crate::source;
 
 /// What `/readyz` waits for.
 const FIRST_SYNC: &str = "sync";
@@ -53,6 +56,7 @@ const TICK: Duration = Duration::from_millis(250);
 pub async fn run(config: Config) -> Result<()> {
     heap::use_one_heap();
     let pins = claim_pins(&config)?;
+    let extension = outlier::extend_ejections(&config);
     let metrics = Metrics::new();
     let health = Health::new(&config, &[FIRST_SYNC, DATAPATH, HOOKS]);
     let mut source = source::start(&config, metrics.clone()).await?;
@@ -73,8 +77,15 @@ pub async fn run(config: Config) -> Result<()> {
         }
     };
 
+    let warnings = source.warnings(&config.node_name);
     let mut agent = Agent {
-        services: Services::new(metrics.clone(), servers.health_check_ports()),
+        peers: Peers::adopt(
+            &kernel.datapath.maps,
+            source.nodes.clone(),
+            &config.node_name,
+        )?,
+        outliers: Outliers::start(&config, &kernel.datapath.maps, source.nodes, &metrics)?,
+        services: Services::new(metrics.clone(), servers.health_check_ports(), warnings),
         config,
         model,
         kernel,
@@ -86,9 +97,8 @@ pub async fn run(config: Config) -> Result<()> {
         ranges_are_stale: true,
         is_proven: false,
         last_error: None,
-        nodes: source.nodes,
-        ejector: None,
     };
+    extension.inspect(JoinHandle::abort);
     agent.on_network();
     let mut requests = admin::listen(agent.config.pin_dir.clone());
     let (mut ticks, mut polls) = (every(TICK), every(outlier::POLL_INTERVAL));
@@ -100,18 +110,24 @@ pub async fn run(config: Config) -> Result<()> {
                 return Ok(());
             }
             _ = ticks.tick() => agent.on_tick(),
-            _ = polls.tick(), if agent.ejector.is_some() => agent.with_ejector(Ejector::poll),
-            Some(finding) = OptionFuture::from(agent.ejector.as_mut().map(Ejector::finding)) => {
-                agent.with_ejector(|ejector, model| ejector.conclude(finding, model))
+            _ = polls.tick() => {
+                let Kernel { writer, datapath, .. } = &mut agent.kernel;
+                let polled = agent.outliers.poll(&mut agent.model, writer, &datapath.maps);
+                agent.follow_ejections().and(polled)
+            }
+            finding = agent.outliers.finding() => {
+                let concluded = agent.outliers.conclude(finding, &mut agent.model, &agent.kernel.writer);
+                agent.follow_ejections().and(concluded)
             }
             finished = agent.kernel.finished() => agent.on_finished(finished),
+            written = agent.peers.follow() => written,
             changed = agent.reports.changed() => {
                 changed.context("the device follower has stopped")?;
                 agent.on_network();
                 agent.sync()
             }
             Some(request) = requests.recv() => {
-                request.answer(|question| admin::answer(question, &agent.model));
+                request.answer(|question| admin::answer(question, &agent.model, &agent.config));
                 continue;
             }
             received = receive(&mut source.events, &mut agent.model) => {
@@ -164,9 +180,8 @@ struct Agent {
     /// A connection has gone through the datapath.
     is_proven: bool,
     last_error: Option<String>,
-    nodes: NodeDirectory,
-    /// From the first sync on, unless it is turned off.
-    ejector: Option<Ejector>,
+    outliers: Outliers,
+    peers: Peers,
 }
 
 impl Agent {
@@ -205,21 +220,13 @@ impl Agent {
         result
     }
 
-    fn with_ejector(
-        &mut self,
-        act: impl FnOnce(&mut Ejector, &mut Model) -> Result<()>,
-    ) -> Result<()> {
-        let Some(ejector) = &mut self.ejector else {
-            return Ok(());
-        };
-        let ejected = self.model.facts().ejected.clone();
-        act(ejector, &mut self.model).context("can't follow the other nodes")?;
+    fn follow_ejections(&mut self) -> Result<()> {
         let synced = if self.model.has_dirty() {
             self.sync()
         } else {
             Ok(())
         };
-        if self.model.facts().ejected != ejected {
+        if self.outliers.take_stale_flows() {
             self.kernel.recheck_flows()?;
         }
         synced
@@ -267,19 +274,13 @@ impl Agent {
             )?;
             self.services.set_node_port_addresses(node_port_addresses);
         }
-        if self.config.node_ejection && self.ejector.is_none() {
-            self.ejector = Some(Ejector::start(
-                &self.kernel.datapath.maps,
-                self.nodes.clone(),
-                self.metrics.clone(),
-                &mut self.model,
-            )?);
-        }
+        self.outliers.meet_cluster(&mut self.model)?;
         let written = self
             .services
             .write_changed(&mut self.model, &mut self.kernel);
         self.kernel.tell_flows()?;
         written?;
+        self.peers.set_needed(self.services.has_direct_return())?;
         self.node_is_stale = false;
 
         self.health.updated();

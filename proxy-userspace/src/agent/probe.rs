@@ -81,6 +81,7 @@ fn plan(backend: SocketAddr) -> ServicePlan {
             address: FRONTEND,
             policy: Policy::Cluster,
             source_ranges: None,
+            is_direct_return: false,
         }],
         backends: vec![Backend {
             address: backend,
@@ -94,6 +95,8 @@ fn plan(backend: SocketAddr) -> ServicePlan {
         affinity_seconds: None,
         scheduler: Scheduler::Random,
         conntrack_only: false,
+        care: Default::default(),
+        split: Vec::new(),
     };
     ServicePlan {
         ports: vec![port],

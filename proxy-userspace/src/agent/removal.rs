@@ -4,7 +4,7 @@ use anyhow::{Context, Result};
 
 use super::lifecycle::claim_pins;
 use crate::config::Config;
-use crate::datapath::{self, Layout1, Maps, attach, handover, iptables, ipvs, nftables};
+use crate::datapath::{self, Layout1, Maps, attach, fast, handover, iptables, ipvs, nftables};
 
 /// Removes everything that an agent with this pin dir has put in the kernel.
 pub fn cleanup(config: &Config) -> Result<()> {
@@ -16,6 +16,7 @@ pub fn cleanup(config: &Config) -> Result<()> {
             Ok(maps) => {
                 maps.require_node_namespace()
                     .context("run cleanup on the node, or in a pod with `hostNetwork: true`")?;
+                fast::release_all(&maps)?;
                 handover::leave_node(&maps)
             }
             Err(error) => Err(error),

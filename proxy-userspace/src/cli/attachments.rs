@@ -10,12 +10,13 @@ use crate::datapath::attach::{Direction, Hook, clsact};
 use crate::datapath::sys::{self, LinkState, Target};
 use crate::datapath::{Maps, Program};
 
-pub const SOCKET_PROGRAMS: [Program; 5] = [
+pub const SOCKET_PROGRAMS: [Program; 6] = [
     Program::Connect4,
     Program::Connect6,
     Program::Peer4,
     Program::Peer6,
     Program::Release,
+    Program::Syn,
 ];
 
 /// Our link on `hook`, if it is pinned and attached.

@@ -7,7 +7,7 @@ use std::net::{IpAddr, SocketAddr};
 use proxy_common::net::{ICMP, ICMPV6, Ip, SCTP, TCP, UDP};
 use proxy_common::node::Signal;
 use proxy_common::service::{
-    BackendKey, Frontend, FrontendKey, FrontendKind, NodeId, ServicePortId, Set,
+    BackendKey, Feature, Frontend, FrontendKey, FrontendKind, MemberKey, NodeId, ServicePortId, Set,
 };
 
 use super::selector::{Label, Selector};
@@ -78,19 +78,38 @@ pub fn labels(maps: &Maps) -> io::Result<HashMap<ServicePortId, Label>> {
     Ok(labels)
 }
 
-/// The distinct backends in one of a frontend's sets.
+/// Each branch of one of a frontend's sets, with its number of slots. The Service's own is first.
+fn branches(maps: &Maps, frontend: &Frontend, set: Set) -> io::Result<Vec<(u8, u32)>> {
+    let split = maps
+        .splits
+        .get(&BackendKey::new(frontend.service_port, set, 0))?;
+    Ok(match split.filter(|_| frontend.has(Feature::Split)) {
+        Some(split) => (0..)
+            .zip(split.branches.map(|branch| branch.slots))
+            .collect(),
+        None => vec![(0, frontend.slots(set))],
+    })
+}
+
+/// The distinct backends in one of a frontend's sets, with those that its split adds.
 pub fn backends(
     maps: &Maps,
     frontend: &Frontend,
     set: Set,
 ) -> io::Result<BTreeMap<SocketAddr, NodeId>> {
     let mut backends = BTreeMap::new();
-    for slot in 0..frontend.slots(set) {
-        let key = BackendKey::new(frontend.service_port, set, slot);
-        let backend = maps.backends.get(&key)?;
-        backends.extend(backend.map(|backend| (address(backend.endpoint()), backend.node)));
+    for (branch, slots) in branches(maps, frontend, set)? {
+        for slot in 0..slots {
+            let key = BackendKey::new(frontend.service_port, set, slot).in_branch(branch);
+            let backend = maps.backends.get(&key)?;
+            backends.extend(backend.map(|backend| (address(backend.endpoint()), backend.node)));
+        }
     }
     Ok(backends)
+}
+
+pub fn member(service_port: ServicePortId, backend: SocketAddr) -> MemberKey {
+    MemberKey::new(service_port, (backend.ip().into(), backend.port()))
 }
 
 /// Whether the programs are keeping away from the ejected nodes.

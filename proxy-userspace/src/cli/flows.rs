@@ -1,16 +1,18 @@
-//! `flows`: the connections on the tc and conntrack paths.
+//! `flows`: the connections on all three paths.
 
 use std::io::{self, Write};
 use std::net::SocketAddr;
+use std::path::Path;
 
 use anyhow::Result;
 use serde::Serialize;
 
+use super::access::open_maps;
 use super::catalog::{self, address};
-use super::connections::{self, SOCKET_PATH_CAVEAT};
+use super::connections;
 use super::output::{Report, or_dash};
+use super::pods::Pods;
 use super::selector::{Label, Selector};
-use crate::datapath::Maps;
 
 #[derive(Serialize)]
 pub struct Flows(Vec<Row>);
@@ -28,9 +30,11 @@ struct Row {
     age_seconds: Option<u32>,
     idle_seconds: Option<u32>,
     path: &'static str,
+    pod: Option<String>,
 }
 
-pub fn read(maps: &Maps, selector: Option<&Selector>, all: bool) -> Result<Flows> {
+pub fn read(pin_dir: &Path, selector: Option<&Selector>, all: bool) -> Result<Flows> {
+    let maps = &open_maps(pin_dir)?;
     let labels = catalog::labels(maps)?;
     let mut rows = Vec::new();
     connections::scan(maps, |flow| {
@@ -53,9 +57,14 @@ pub fn read(maps: &Maps, selector: Option<&Selector>, all: bool) -> Result<Flows
                 age_seconds: flow.age_seconds,
                 idle_seconds: flow.idle_seconds,
                 path: flow.path.name(),
+                pod: None,
             });
         }
     })?;
+    let pods = Pods::of(pin_dir, rows.iter().filter_map(|row| row.service.as_ref()));
+    for row in &mut rows {
+        row.pod = (row.service.as_ref()).and_then(|port| pods.name(port, row.backend.ip()));
+    }
     rows.sort_by(|a, b| (&a.service, a.client).cmp(&(&b.service, b.client)));
     Ok(Flows(rows))
 }
@@ -64,7 +73,7 @@ impl Report for Flows {
     fn write_text(&self, out: &mut dyn Write) -> io::Result<()> {
         writeln!(
             out,
-            "SERVICE\tPROTOCOL\tCLIENT\tFRONTEND\tBACKEND\tSEEN AS\tSTATE\tAGE\tIDLE\tPATH"
+            "SERVICE\tPROTOCOL\tCLIENT\tFRONTEND\tBACKEND\tSEEN AS\tSTATE\tAGE\tIDLE\tPATH\tPOD"
         )?;
         for row in &self.0 {
             let Row {
@@ -81,9 +90,10 @@ impl Report for Flows {
                 .map(|time| or_dash(&time.map(|seconds| format!("{seconds}s"))));
             writeln!(
                 out,
-                "{service}\t{protocol}\t{client}\t{frontend}\t{backend}\t{seen_as}\t{state}\t{age}\t{idle}\t{path}"
+                "{service}\t{protocol}\t{client}\t{frontend}\t{backend}\t{seen_as}\t{state}\t{age}\t{idle}\t{path}\t{}",
+                or_dash(&row.pod)
             )?;
         }
-        writeln!(out, "\n{SOCKET_PATH_CAVEAT}")
+        Ok(())
     }
 }

@@ -7,24 +7,30 @@ mod catalog;
 mod check;
 mod connections;
 mod devices;
+mod ejections;
 mod explain;
 mod flows;
 mod leave_ipvs;
 mod observation;
 mod output;
+mod pods;
+mod report;
 mod selector;
 mod services;
 mod status;
+mod top;
 mod trace;
 mod uninstall;
 
-use std::io::Write;
-use std::net::IpAddr;
+use std::io::{self, Write};
+use std::path::PathBuf;
 
 use anyhow::Result;
 use clap::{CommandFactory, Parser, Subcommand};
+use nix::sys::signal::{SigSet, Signal, kill};
+use proxy_console::options::{self, SELECTOR_HELP};
 
-use self::access::{open_maps, require_root};
+use self::access::require_root;
 use self::output::Output;
 use self::selector::Selector;
 use crate::config::{Config, Flags};
@@ -36,11 +42,21 @@ use crate::{admin, agent};
 pub struct Cli {
     #[command(flatten)]
     pub flags: Flags,
+    /// For the kubectl plugin: a command outlives the `kubectl exec` that started it
+    #[arg(long, hide = true)]
+    pub until_input_ends: bool,
     #[command(subcommand)]
     pub command: Option<Command>,
 }
 
-const SELECTOR_HELP: &str = "[NAMESPACE/]NAME[:PORT], or IP[:PORT]";
+/// Has the process end as by SIGTERM, once standard input does.
+pub fn end_with_input() {
+    std::thread::spawn(|| {
+        let _ = SigSet::all().thread_block();
+        let _ = io::copy(&mut io::stdin(), &mut io::sink());
+        kill(nix::unistd::getpid(), Signal::SIGTERM)
+    });
+}
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -56,7 +72,7 @@ pub enum Command {
         #[command(flatten)]
         output: Output,
     },
-    /// List the connections on the tc and conntrack paths
+    /// List the connections on all three paths
     Flows {
         #[arg(help = SELECTOR_HELP)]
         service: Option<Selector>,
@@ -66,13 +82,22 @@ pub enum Command {
         #[command(flatten)]
         output: Output,
     },
-    /// Say which path and backends a client gets, and why it doesn't get the others
+    /// Say what is wrong with a Service, and which path and backends a client gets
     Explain {
         #[arg(help = SELECTOR_HELP)]
         service: Selector,
-        /// The client's address [default: a pod on this node]
-        #[arg(long, value_name = "IP")]
-        from: Option<IpAddr>,
+        /// The client's address, or its pod [default: a pod on this node]
+        #[arg(long, value_name = "IP|[NAMESPACE/]POD")]
+        from: Option<explain::Origin>,
+        #[command(flatten)]
+        output: Output,
+    },
+    /// Watch the Services by rate, failures and handshake time
+    Top {
+        #[arg(help = SELECTOR_HELP)]
+        service: Option<Selector>,
+        #[command(flatten)]
+        options: options::Top,
         #[command(flatten)]
         output: Output,
     },
@@ -81,7 +106,7 @@ pub enum Command {
         #[arg(help = SELECTOR_HELP)]
         service: Option<Selector>,
         #[command(flatten)]
-        options: trace::Options,
+        options: options::Trace,
         #[command(flatten)]
         output: Output,
     },
@@ -91,6 +116,14 @@ pub enum Command {
         later: check::LaterFlags,
         #[command(flatten)]
         output: Output,
+    },
+    /// Write one archive for a bug report. It holds no credential
+    Report {
+        #[command(flatten)]
+        later: check::LaterFlags,
+        /// A new file, or - for standard output
+        #[arg(long, value_name = "PATH", default_value = "ebpf-proxy-report.tar.gz")]
+        file: PathBuf,
     },
     /// Take over the connections of kube-proxy's IPVS mode, empty IPVS and remove kube-ipvs0
     LeaveIpvs,
@@ -120,18 +153,33 @@ impl Command {
             }
             Self::Pause => agent::block_on(agent::pause()),
             Self::Services { service, output } => {
-                output.show(&services::read(&open_maps(pin_dir)?, service.as_ref())?)
+                output.show(&services::read(pin_dir, service.as_ref())?)
             }
             Self::Flows {
                 service,
                 all,
                 output,
-            } => output.show(&flows::read(&open_maps(pin_dir)?, service.as_ref(), all)?),
+            } => output.show(&flows::read(pin_dir, service.as_ref(), all)?),
             Self::Explain {
                 service,
                 from,
                 output,
-            } => output.show(&explain::read(pin_dir, &service, from)?),
+            } => {
+                let from = from
+                    .map(|origin| origin.addresses(flags, &service))
+                    .transpose()?;
+                output.show(&explain::read(
+                    pin_dir,
+                    &service,
+                    &from.unwrap_or_default(),
+                )?)
+            }
+            Self::Top {
+                service,
+                options,
+                output,
+            } => top::run(pin_dir, service, options, output),
+            Self::Report { file, later } => report::run(&later.over(flags)?, &file),
             Self::Trace {
                 service,
                 options,
@@ -188,6 +236,7 @@ mod tests {
             Config::resolve_nameless(&later.over(&cli.flags).unwrap()).unwrap()
         };
         let flags = "--pin-dir=/p --socket-lb=host --mesh-ports=1 --node-ejection=false \
+            --backend-ejection=false --connect-retries=0 \
                      --master=a,b --external-ip-allowlist=10.0.0.0/8 --proxy-mode=ipvs";
         let agent = Cli::parse_from(format!("x {flags}").split_whitespace()).flags;
         let expected = Config::resolve_nameless(&agent).unwrap();

@@ -3,6 +3,7 @@
 use std::io::{self, BufWriter, StdoutLock, Write};
 
 use anyhow::{Context, Result};
+pub use proxy_console::options::Format;
 use serde::Serialize;
 use tabwriter::TabWriter;
 
@@ -11,13 +12,6 @@ pub struct Output {
     /// How to print the result
     #[arg(short = 'o', long = "output", value_enum, default_value_t)]
     pub format: Format,
-}
-
-#[derive(Clone, Copy, Default, PartialEq, Eq, clap::ValueEnum)]
-pub enum Format {
-    #[default]
-    Table,
-    Json,
 }
 
 /// A command's result. Text from outside has been through [`Printable`](crate::model::Printable).

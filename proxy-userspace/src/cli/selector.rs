@@ -31,7 +31,12 @@ impl From<&str> for Label {
 
 impl From<PortName> for Label {
     fn from(stored: PortName) -> Self {
-        stored.as_str().into()
+        let [namespace, name, port] = stored.parts().map(String::from);
+        Self {
+            namespace,
+            name,
+            port,
+        }
     }
 }
 

@@ -3,17 +3,21 @@
 use std::collections::{BTreeMap, HashMap};
 use std::io::{self, Write};
 use std::net::{IpAddr, SocketAddr};
+use std::path::Path;
 
 use anyhow::{Result, bail};
-use proxy_common::service::{NodeId, ServicePortId, Set};
+use proxy_common::outlier::Scope;
+use proxy_common::service::{Feature, NodeId, ServicePortId, Set};
 use serde::Serialize;
 
+use super::access::open_maps;
 use super::catalog::{self, Port};
-use super::connections::{self, SOCKET_PATH_CAVEAT};
+use super::connections;
 use super::devices::Devices;
 use super::output::Report;
+use super::pods::Pods;
 use super::selector::{Label, Selector};
-use crate::datapath::Maps;
+use crate::datapath::{self, Maps};
 
 #[derive(Serialize)]
 pub struct Services(Vec<PortRow>);
@@ -47,6 +51,7 @@ struct BackendRow {
     node: &'static str,
     state: &'static str,
     connections: u64,
+    pod: Option<String>,
 }
 
 /// The open flows of one port.
@@ -57,7 +62,8 @@ struct Connections {
     backends: HashMap<SocketAddr, (Option<NodeId>, u64)>,
 }
 
-pub fn read(maps: &Maps, selector: Option<&Selector>) -> Result<Services> {
+pub fn read(pin_dir: &Path, selector: Option<&Selector>) -> Result<Services> {
+    let maps = &open_maps(pin_dir)?;
     let ports = catalog::ports(maps, selector)?;
     if let Some(selector) = selector.filter(|_| ports.is_empty()) {
         bail!("no Service in the kernel matches {selector}");
@@ -72,9 +78,10 @@ pub fn read(maps: &Maps, selector: Option<&Selector>) -> Result<Services> {
         }
     })?;
     let mut devices = Devices::of_node(maps).ok();
+    let pods = Pods::of(pin_dir, ports.iter().map(|port| &port.label));
     let rows = ports.into_iter().map(|port| {
         let connections = connections.remove(&port.id).unwrap_or_default();
-        port_row(maps, &mut devices, port, &connections)
+        port_row(maps, &mut devices, port, &connections, &pods)
     });
     Ok(Services(rows.collect::<io::Result<_>>()?))
 }
@@ -94,6 +101,7 @@ fn port_row(
     devices: &mut Option<Devices>,
     port: Port,
     connections: &Connections,
+    pods: &Pods,
 ) -> io::Result<PortRow> {
     let is_frontend = |original: &SocketAddr| {
         port.frontends
@@ -131,6 +139,12 @@ fn port_row(
             backends.insert(address, (node, state));
         }
     }
+    for (address, (_, state)) in &mut backends {
+        let ejection = maps.ejections.get(&catalog::member(port.id, *address))?;
+        if ejection.is_some_and(|ejection| ejection.scope_at(datapath::now()) == Scope::Everyone) {
+            *state = "ejected";
+        }
+    }
     for (address, (node, _)) in &connections.backends {
         if !backends.contains_key(address) {
             let node = node.map_or_else(|| locate(maps, devices, address.ip()), Ok)?;
@@ -143,6 +157,7 @@ fn port_row(
             address,
             node: catalog::whereabouts(node),
             state,
+            pod: pods.name(&port.label, address.ip()),
             connections: connections
                 .backends
                 .get(&address)
@@ -154,7 +169,7 @@ fn port_row(
         protocol: catalog::protocol_name(port.protocol),
         scheduler: shared.scheduler().name(),
         affinity_seconds: Some(shared.affinity_seconds).filter(|seconds| *seconds != 0),
-        conntrack_only: shared.conntrack_only != 0,
+        conntrack_only: shared.has(Feature::ConntrackOnly),
         frontends: frontends.collect(),
         backends: backends.collect(),
     })
@@ -205,14 +220,18 @@ impl Report for Services {
                 node,
                 state,
                 connections,
+                pod,
             } in &port.backends
             {
+                let pod = pod
+                    .as_ref()
+                    .map_or(String::new(), |pod| format!(", pod {pod}"));
                 writeln!(
                     out,
-                    "{service}\t{protocol}\t  backend\t{address}\t{connections}\t{state}, {node} node"
+                    "{service}\t{protocol}\t  backend\t{address}\t{connections}\t{state}, {node} node{pod}"
                 )?;
             }
         }
-        writeln!(out, "\n{SOCKET_PATH_CAVEAT}")
+        Ok(())
     }
 }

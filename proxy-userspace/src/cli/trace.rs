@@ -15,6 +15,7 @@ use nix::sys::signal::{SigSet, Signal};
 use proxy_common::policy;
 use proxy_common::report::{Decision, Outcome, TRACE_LEASE, TraceLease};
 use proxy_common::service::{FrontendKind, ServicePortId};
+use proxy_console::options;
 use serde::Serialize;
 
 use super::access::open_maps;
@@ -26,16 +27,6 @@ use crate::datapath::{self, Map, Maps};
 const RENEWAL_MILLIS: u16 = 1000;
 /// Records between two looks at the lease, so that a flood can't outlast it.
 const BATCH: usize = 1024;
-
-#[derive(clap::Args)]
-pub struct Options {
-    /// Print only what was dropped or refused
-    #[arg(long)]
-    drops: bool,
-    /// Stop after this many lines
-    #[arg(long, short, value_parser = clap::value_parser!(u64).range(1..))]
-    count: Option<u64>,
-}
 
 #[derive(Serialize)]
 struct Line {
@@ -49,6 +40,10 @@ struct Line {
     backend: Option<SocketAddr>,
     masquerade: bool,
     path: &'static str,
+    /// How many backends have failed this connection before.
+    failures: u8,
+    /// The scheduler's first choice was an ejected backend.
+    avoids_ejected: bool,
 }
 
 /// Tracing is on while this is renewed. A signal ends it, and the process with it.
@@ -157,6 +152,8 @@ impl<'a> Filter<'a> {
             backend: known(backend),
             masquerade: decision.masquerade != 0,
             path: policy::Path::from_code(decision.path).name(),
+            failures: decision.failures,
+            avoids_ejected: decision.avoids_ejected != 0,
         })
     }
 }
@@ -181,14 +178,18 @@ impl Line {
             or_dash(&self.backend),
             or_dash(&self.service),
         );
-        let masquerade = if self.masquerade {
-            " (masqueraded)"
-        } else {
-            ""
-        };
+        let remarks = [
+            (self.masquerade, " (masqueraded)"),
+            (self.avoids_ejected, " (in place of an ejected backend)"),
+        ];
+        let remarks = String::from_iter(
+            remarks
+                .into_iter()
+                .filter_map(|(applies, text)| applies.then_some(text)),
+        );
         writeln!(
             out,
-            "{time}  {outcome:19}  {protocol:5}  {client:21}  {frontend:21}  {backend:21}  {path:9}  {service}{masquerade}"
+            "{time}  {outcome:19}  {protocol:5}  {client:21}  {frontend:21}  {backend:21}  {path:9}  {service}{remarks}"
         )
     }
 }
@@ -196,7 +197,7 @@ impl Line {
 pub fn run(
     pin_dir: &Path,
     selector: Option<&Selector>,
-    options: &Options,
+    options: &options::Trace,
     Output { format }: Output,
 ) -> Result<()> {
     let mut maps = open_maps(pin_dir)?;

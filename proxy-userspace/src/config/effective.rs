@@ -87,6 +87,28 @@ impl Config {
         })
     }
 
+    /// With our own flags too. It leaves out the API servers, whose URLs may hold a password.
+    pub fn for_report(&self) -> Value {
+        json!({
+            "kube-proxy": self.effective(),
+            "backend-ejection": self.backend_ejection,
+            "cgroup-root": self.cgroup_root.as_deref().map(Path::to_string_lossy),
+            "connect-retries": self.connect_retries,
+            "external-ip-allowlist": (self.external_ip_allowlist.as_ref()).map(|all| format!("{all:?}")),
+            "fast-path": self.fast_path,
+            "max-backends": self.max_backends,
+            "max-flows": self.max_flows,
+            "max-frontends": self.max_frontends,
+            "mesh-ports": self.mesh_ports,
+            "node-ejection": self.node_ejection,
+            "service-metrics": self.service_metrics,
+            "snat-ports": self.snat_ports,
+            "socket-lb": format!("{:?}", self.socket_lb).to_lowercase(),
+            "tc-lb": self.tc_lb,
+            "xdp": self.xdp,
+        })
+    }
+
     pub fn write_effective(&self, path: &Path) -> Result<()> {
         let yaml = serde_saphyr::to_string(&self.effective())?;
         std::fs::write(path, yaml).with_context(|| format!("can't write {}", path.display()))

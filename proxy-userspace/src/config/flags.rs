@@ -66,6 +66,30 @@ pub struct Flags {
           default_value = "true", default_missing_value = "true", value_parser = values::boolean)]
     pub node_ejection: bool,
 
+    /// Stop using a backend that keeps failing, for a while
+    #[arg(long, value_name = "BOOL", action = ArgAction::Set, num_args = 0..=1,
+          default_value = "true", default_missing_value = "true", value_parser = values::boolean)]
+    pub backend_ejection: bool,
+
+    /// Count how each Service's connections end, for the metrics, `top` and `explain`
+    #[arg(long, value_name = "BOOL", action = ArgAction::Set, num_args = 0..=1,
+          default_value = "true", default_missing_value = "true", value_parser = values::boolean)]
+    pub service_metrics: bool,
+
+    /// Let established Service flows skip the node's routing and firewall, which then see two of their packets a second
+    #[arg(long, value_name = "BOOL", action = ArgAction::Set, num_args = 0..=1,
+          default_value = "false", default_missing_value = "true", value_parser = values::boolean)]
+    pub fast_path: bool,
+
+    /// Forward the packets of Services with direct server return in XDP, on these devices
+    #[arg(long, value_name = "DEVICES", value_delimiter = ',')]
+    pub xdp: Vec<String>,
+
+    /// Try a failed TCP handshake on up to this many other backends. 0 turns that off
+    #[arg(long, value_name = "COUNT", default_value_t = 2, value_parser = values::retries,
+          allow_negative_numbers = true)]
+    pub connect_retries: u8,
+
     /// Capacity of the frontend table
     #[arg(long, value_name = "COUNT", value_parser = clap::value_parser!(u32).range(1..))]
     pub max_frontends: Option<u32>,

@@ -9,7 +9,7 @@ mod table;
 #[cfg(test)]
 mod tests;
 mod unheeded;
-mod values;
+pub(crate) mod values;
 
 use std::net::{IpAddr, SocketAddr};
 use std::ops::RangeInclusive;
@@ -68,6 +68,11 @@ pub struct Config {
     pub external_ip_allowlist: Option<Vec<IpNet>>,
     pub scheduler: Scheduler,
     pub node_ejection: bool,
+    pub backend_ejection: bool,
+    pub service_metrics: bool,
+    pub fast_path: bool,
+    pub xdp: Vec<String>,
+    pub connect_retries: u8,
     pub max_frontends: Option<u32>,
     pub max_backends: Option<u32>,
     pub max_flows: Option<u32>,
@@ -172,6 +177,8 @@ impl Config {
     pub fn node_facts(&self) -> NodeFacts {
         NodeFacts {
             bind_address: Some(self.bind_address).filter(|ip| !ip.is_unspecified()),
+            default_retries: self.connect_retries,
+            ejects_backends: self.backend_ejection,
             default_scheduler: self.scheduler,
             external_ip_allowlist: self.external_ip_allowlist.clone(),
             ..NodeFacts::new(&self.node_name)

@@ -96,6 +96,13 @@ impl Config {
             external_ip_allowlist: flags.external_ip_allowlist.clone(),
             scheduler: scheduler(flags, settings, mode, &mut notes)?,
             node_ejection: flags.node_ejection,
+            backend_ejection: flags.backend_ejection,
+            service_metrics: flags.service_metrics,
+            fast_path: flags.fast_path,
+            xdp: (flags.xdp.iter().flat_map(|names| values::items(names)))
+                .map(Into::into)
+                .collect(),
+            connect_retries: flags.connect_retries,
             max_frontends: flags.max_frontends,
             max_backends: flags.max_backends,
             max_flows: flags.max_flows,

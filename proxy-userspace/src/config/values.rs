@@ -4,10 +4,11 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use ipnet::IpNet;
+use proxy_common::opening::MOST_RETRIES;
 
 use crate::model::{Family, parse_cidr, parse_ip};
 
-pub(super) type Parsed<T> = Result<T, &'static str>;
+pub(crate) type Parsed<T> = Result<T, &'static str>;
 
 pub(super) fn text(text: &str) -> Parsed<String> {
     Ok(text.to_owned())
@@ -24,6 +25,11 @@ pub(super) fn boolean(text: &str) -> Parsed<bool> {
 pub(super) fn count(text: &str) -> Parsed<u32> {
     text.parse()
         .map_err(|_| "expected a whole number, 0 or more")
+}
+
+pub(crate) fn retries(text: &str) -> Parsed<u8> {
+    let count = text.parse().ok().filter(|count| *count <= MOST_RETRIES);
+    count.ok_or("expected a whole number from 0 to 7")
 }
 
 pub(super) fn port(text: &str) -> Parsed<u16> {
@@ -47,7 +53,7 @@ pub(super) fn cidr(text: &str) -> Parsed<IpNet> {
     parse_cidr(text.trim()).ok_or("expected a CIDR, such as 10.244.0.0/16")
 }
 
-pub(super) fn items(text: &str) -> impl Iterator<Item = &str> {
+pub(crate) fn items(text: &str) -> impl Iterator<Item = &str> {
     text.split(',')
         .map(str::trim)
         .filter(|item| !item.is_empty())
@@ -81,7 +87,7 @@ pub(super) fn listen_address(text: &str, default_port: u16) -> Parsed<Option<Soc
     address.map(Some).ok_or("expected IP or IP:PORT")
 }
 
-pub(super) fn duration(text: &str) -> Parsed<Duration> {
+pub(crate) fn duration(text: &str) -> Parsed<Duration> {
     if text == "0" {
         return Ok(Duration::ZERO);
     }

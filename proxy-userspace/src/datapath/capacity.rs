@@ -12,6 +12,7 @@ pub enum Table {
     Backends,
     Members,
     Loads,
+    Splits,
     ClusterIps,
     Names,
     Ranges,
@@ -21,11 +22,12 @@ pub enum Table {
 const MOST_ENTRIES: u32 = 1 << 22;
 
 impl Table {
-    pub const ALL: [Self; 7] = [
+    pub const ALL: [Self; 8] = [
         Self::Services,
         Self::Backends,
         Self::Members,
         Self::Loads,
+        Self::Splits,
         Self::ClusterIps,
         Self::Names,
         Self::Ranges,
@@ -37,6 +39,7 @@ impl Table {
             Self::Backends => "backends",
             Self::Members => "members",
             Self::Loads => "loads",
+            Self::Splits => "splits",
             Self::ClusterIps => "cluster_ips",
             Self::Names => "names",
             Self::Ranges => "ranges",
@@ -48,6 +51,7 @@ impl Table {
             Self::Backends => 1 << 16,
             Self::Services | Self::Members | Self::ClusterIps | Self::Names => 1 << 14,
             Self::Loads => 1 << 12,
+            Self::Splits => 1 << 10,
             // A trie costs nothing until it is filled.
             Self::Ranges => MOST_ENTRIES,
         }

@@ -141,6 +141,8 @@ fn describe(section: &ProgramSection) -> Result<(ProgramType, &'static str, Opti
     Ok(match *section {
         ProgramSection::SchedClassifier => (ProgramType::SchedClassifier, "tc", None),
         ProgramSection::SocketFilter => (ProgramType::SocketFilter, "socket filter", None),
+        ProgramSection::SockOps => (ProgramType::SockOps, "sock_ops", None),
+        ProgramSection::Xdp { .. } => (ProgramType::Xdp, "XDP", None),
         ProgramSection::CgroupSockAddr { attach_type } => (
             ProgramType::CgroupSockAddr,
             "cgroup sock_addr",

@@ -251,7 +251,7 @@ impl<'a> Handover<'a> {
         leaves_as: Option<Tuple>,
         millis: u32,
     ) {
-        let moved = self.successor(flow, known_as).and_then(|mut new| {
+        let moved = successor(&mut self.conntrack, flow, known_as).and_then(|mut new| {
             new.flow.translated = leaves_as.unwrap_or(new.flow.translated);
             new.seconds = millis / SECOND;
             self.replace(*known_as, &new)
@@ -259,23 +259,8 @@ impl<'a> Handover<'a> {
         self.note(moved);
     }
 
-    /// An entry that does what the programs and the entry `known_as` now do between them.
-    fn successor(&mut self, flow: &Flow, known_as: &Tuple) -> io::Result<Established> {
-        let old = self.conntrack.find(known_as)?;
-        // The CNI may have masqueraded it.
-        let onward = old.filter(|old| old.flow.original == *known_as);
-        Ok(Established {
-            flow: Translation {
-                original: flow.request(Form::Original),
-                translated: onward.map_or(*known_as, |old| old.flow.translated),
-            },
-            mark: old.map_or(0, |old| old.mark),
-            seconds: Timeouts::KUBE_PROXY.udp_stream,
-        })
-    }
-
     fn open_detour(&mut self, flow: &Flow, detour: &Flow) -> io::Result<()> {
-        let mut entry = self.successor(flow, &flow.request(Form::Translated))?;
+        let mut entry = successor(&mut self.conntrack, flow, &flow.request(Form::Translated))?;
         entry.flow.original = detour.request(Form::Translated);
         self.conntrack.replace(None, &entry, DETOUR_ZONE)
     }
@@ -310,8 +295,78 @@ impl<'a> Handover<'a> {
     }
 }
 
+/// An entry that does what the programs and the entry `known_as` now do between them.
+fn successor(conntrack: &mut Conntrack, flow: &Flow, known_as: &Tuple) -> io::Result<Established> {
+    let original = flow.request(Form::Original);
+    let old = conntrack.find(known_as)?;
+    // The CNI may have masqueraded it.
+    let onward = match old.filter(|old| old.flow.original == *known_as) {
+        // An agent that was killed may have moved it, and not ended it.
+        None => conntrack.find(&original)?.filter(|moved| {
+            moved.flow.original == original
+                && moved.flow.translated != original
+                && moved.flow.translated.to() == (flow.backend, flow.backend_port)
+        }),
+        found => found,
+    };
+    Ok(Established {
+        flow: Translation {
+            original,
+            translated: onward.map_or(*known_as, |onward| onward.flow.translated),
+        },
+        mark: onward.or(old).map_or(0, |entry| entry.mark),
+        seconds: Timeouts::KUBE_PROXY.udp_stream,
+    })
+}
+
 fn clear<K: Pod, V: Pod>(map: &Map<K, V>) -> io::Result<()> {
     map.entries()?
         .iter()
         .try_for_each(|(key, _)| map.remove(key))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::IpAddr;
+
+    use super::*;
+    use crate::testing::private_network;
+
+    #[test]
+    #[cfg_attr(debug_assertions, ignore = "needs root: run `cargo xtask test`")]
+    fn a_flow_that_is_moved_twice_keeps_the_cnis_masquerade_and_mark() {
+        private_network();
+        let ip = |last| IpAddr::from([10, 0, 0, last]).into();
+        let flow = Flow {
+            protocol: TCP,
+            client: ip(1),
+            client_port: 40000,
+            translated_port: 40000,
+            frontend: ip(2),
+            frontend_port: 80,
+            backend: ip(3),
+            backend_port: 8080,
+            ..Flow::default()
+        };
+        let known_as = flow.request(Form::Translated);
+        let masqueraded = Tuple::new(TCP, (ip(4), 50000), known_as.to());
+        let by_cni = Established {
+            flow: Translation {
+                original: known_as,
+                translated: masqueraded,
+            },
+            mark: 7,
+            seconds: 60,
+        };
+        let mut conntrack = Conntrack::open().unwrap();
+        conntrack.replace(None, &by_cni, Zone::Default).unwrap();
+
+        for attempt in 1..=2 {
+            let new = successor(&mut conntrack, &flow, &known_as).unwrap();
+            (conntrack.replace(Some(known_as), &new, Zone::Default)).unwrap();
+            let entry = conntrack.find(&flow.request(Form::Original)).unwrap();
+            let kept = entry.map(|entry| (entry.flow.translated, entry.mark));
+            assert_eq!(kept, Some((masqueraded, 7)), "attempt {attempt}");
+        }
+    }
 }

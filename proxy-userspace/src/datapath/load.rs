@@ -9,10 +9,10 @@ use std::sync::{Arc, LazyLock};
 
 use anyhow::{Context, Result, bail, ensure};
 use aya::{Ebpf, EbpfLoader, VerifierLogLevel};
-use proxy_common::LAYOUT_VERSION;
 use proxy_common::flow::WAYS;
 use proxy_common::kernel::Offsets;
 use proxy_common::node::{Settings, Signal};
+use proxy_common::{LAYOUT_VERSION, fast};
 
 use super::capacity::{self, Limits, Table};
 use super::conntrack::Markers;
@@ -38,8 +38,15 @@ const LEAST_AFFINITY_ENTRIES: u32 = 1 << 17;
 pub struct LoadOptions {
     pub limits: Limits,
     pub settings: Settings,
-    /// Whether the programs log their decisions.
+    pub extras: Extras,
+}
+
+/// The parts of the programs that the kernel leaves out unless they are asked for.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Extras {
+    /// The programs log their decisions.
     pub log: bool,
+    pub fast_path: bool,
 }
 
 /// Loaded programs and their maps. Dropping it detaches and unpins nothing.
@@ -82,7 +89,7 @@ impl Datapath {
         let datapath = Self::create(
             kept.map(|name| (name, pins.path().join(name))),
             &sizes,
-            options.log,
+            options.extras,
         )?;
         let maps = &datapath.maps;
         maps.settings.put(&0, &options.settings)?;
@@ -111,7 +118,7 @@ impl Datapath {
     /// Loads the programs with maps of their own, and pins nothing.
     pub fn load_unpinned(options: &LoadOptions) -> Result<Self> {
         let sizes = sizes(&BTreeMap::new(), options, None)?;
-        let datapath = Self::create(std::iter::empty(), &sizes, options.log)?;
+        let datapath = Self::create(std::iter::empty(), &sizes, options.extras)?;
         datapath.maps.settings.put(&0, &options.settings)?;
         Ok(datapath)
     }
@@ -122,7 +129,7 @@ impl Datapath {
         pins: &PinDir,
         maps: &Maps,
         larger: &BTreeMap<Table, u32>,
-        log: bool,
+        extras: Extras,
     ) -> Result<Self> {
         let grows = |name: &str| larger.keys().any(|table| table.name() == name);
         let is_sized = |name: &str| {
@@ -136,7 +143,7 @@ impl Datapath {
         let datapath = Self::create(
             kept.map(|name| (*name, pins.path().join(name))),
             &sizes,
-            log,
+            extras,
         )?;
         for ((name, old), (_, new)) in maps.named().zip(datapath.maps.named()) {
             if grows(name) {
@@ -154,8 +161,9 @@ impl Datapath {
     fn create(
         kept: impl Iterator<Item = (&'static str, std::path::PathBuf)>,
         sizes: &BTreeMap<&'static str, u32>,
-        log: bool,
+        Extras { log, fast_path }: Extras,
     ) -> Result<Self> {
+        let fast_path_flag = u8::from(fast_path);
         let log_level = if log { u8::MAX } else { 0 };
         let has_mptcp = u8::from(features::has_mptcp());
         let reorders_reads = u8::from(!cfg!(target_arch = "x86_64"));
@@ -165,6 +173,8 @@ impl Datapath {
             .btf(None)
             .verifier_log_level(VerifierLogLevel::DEBUG)
             .override_global("FLOW_BUCKETS", &sizes[FLOW_TABLE], true)
+            .override_global("FAST_PATH", &fast_path_flag, true)
+            .map_max_entries("fast_records", if fast_path { fast::RECORDS } else { 1 })
             .override_global("HAS_MPTCP", &has_mptcp, true)
             .override_global("REORDERS_READS", &reorders_reads, true)
             .override_global("OFFSETS", bytemuck::bytes_of(&*OFFSETS), true)

@@ -1,8 +1,8 @@
 //! A map with the types of its keys and values.
 
-use std::io;
 use std::marker::PhantomData;
 use std::sync::Arc;
+use std::{fmt, io};
 
 use anyhow::{Result, ensure};
 use bytemuck::{Pod, bytes_of, bytes_of_mut, cast_slice_mut, pod_read_unaligned};
@@ -72,6 +72,38 @@ impl<K: Pod, V: Pod> Map<K, V> {
     pub fn scan(&self, mut visit: impl FnMut(K, V)) -> io::Result<()> {
         self.raw
             .scan(|key, value| visit(pod_read_unaligned(key), pod_read_unaligned(value)))
+    }
+
+    /// For a map whose entries the programs renew.
+    pub fn retain(&self, is_kept: impl Fn(&V) -> bool) -> io::Result<()> {
+        let mut expired = Vec::new();
+        self.scan(|key, value| expired.extend((!is_kept(&value)).then_some(key)))?;
+        for key in expired {
+            // It may have been renewed since the scan.
+            if (self.get(&key)?).is_some_and(|value| !is_kept(&value)) {
+                self.remove(&key)?;
+            }
+        }
+        Ok(())
+    }
+
+    pub fn describe(&self) -> io::Result<String>
+    where
+        K: fmt::Debug,
+        V: fmt::Debug,
+    {
+        const ARRAYS: [u32; 2] = [2, 6];
+        let mut text = String::new();
+        self.raw.scan(|key, values| {
+            let key: K = pod_read_unaligned(key);
+            // A per-CPU map has several.
+            for value in values.chunks_exact(size_of::<V>()) {
+                if !ARRAYS.contains(&self.raw.kind) || value.iter().any(|byte| *byte != 0) {
+                    text += &format!("{key:?} => {:?}\n", pod_read_unaligned::<V>(value));
+                }
+            }
+        })?;
+        Ok(text)
     }
 
     pub fn entries(&self) -> io::Result<Vec<(K, V)>> {

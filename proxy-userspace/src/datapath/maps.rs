@@ -7,15 +7,21 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 use bytemuck::Pod;
 use proxy_common::LAYOUT_VERSION;
+use proxy_common::counters::{BackendCounters, PortCounters};
+use proxy_common::dsr::{DsrFlow, NodeIps};
+use proxy_common::fast::Admission;
 use proxy_common::flow::Flow;
-use proxy_common::net::Ip;
-use proxy_common::node::{Device, Handshake, NodeAddress, Settings, SignalValue};
+use proxy_common::net::{Ip, Tuple};
+use proxy_common::node::{Device, Handshake, NodeAddress, NodeContact, Settings, SignalValue};
+use proxy_common::opening::{self, Opening};
+use proxy_common::outlier::{Ejection, Ramp, Scope};
 use proxy_common::policy;
 use proxy_common::report::{CONNTRACK_SHARE_SLOT, Outcome, TC_SHARE_SLOT, TraceLease};
 use proxy_common::service::{
     Affinity, AffinityKey, Backend, BackendKey, ClusterIp, Frontend, FrontendKey, Load, Member,
-    MemberKey, NodeId, PeerSlot, PortName, RangeKey, ServicePortId,
+    MemberKey, NodeId, PeerRequest, PeerSlot, PortName, RangeKey, ServicePortId,
 };
+use proxy_common::split::Split;
 
 use super::flows::FlowTable;
 use super::map::Map;
@@ -42,6 +48,14 @@ macro_rules! maps {
                 })
             }
 
+            /// Shows `visit` each map's name and entries as text, but for an array's empty slots.
+            pub fn describe(&self, mut visit: impl FnMut(&str, String) -> io::Result<()>) -> io::Result<()> {
+                $(visit(stringify!($name), self.$name.describe()?)?;)+
+                let mut flows = String::new();
+                self.flow_table().scan(|_, flow| flows += &format!("{flow:?}\n"))?;
+                visit("flow_table", flows)
+            }
+
             pub fn named(&self) -> impl Iterator<Item = (&'static str, &RawMap)> {
                 Self::NAMES.iter().copied().zip([$(self.$name.raw(),)+ $(&*self.$untyped,)+])
             }
@@ -56,21 +70,35 @@ maps! {
     interfaces: u32 => Device,
     node_addrs: Ip => NodeAddress,
     ejected: NodeId => u8,
+    contacts: NodeId => NodeContact,
+    ejections: MemberKey => Ejection,
+    nodes: NodeId => NodeIps,
+    node_ips: Ip => NodeId,
+    fast_flows: Tuple => Admission,
     services: FrontendKey => Frontend,
     backends: BackendKey => Backend,
     members: MemberKey => Member,
     loads: MemberKey => Load,
+    splits: BackendKey => Split,
+    ramps: MemberKey => Ramp,
     cluster_ips: Ip => ClusterIp,
     names: ServicePortId => PortName,
     ranges: RangeKey => u8,
     prefilter: u32 => u64,
     conntrack_flows: u32 => u64,
     affinity: AffinityKey => Affinity,
+    dsr_flows: Tuple => DsrFlow,
     peer_slots: u32 => PeerSlot,
+    peer_requests: u32 => PeerRequest,
+    spare_peers: u64 => PeerRequest,
+    openings: u32 => Opening,
+    opening_states: u32 => [u64; opening::WAYS],
     handshakes: u32 => Handshake,
+    port_counters: ServicePortId => PortCounters,
+    backend_counters: MemberKey => BackendCounters,
     outcomes: u32 => u64,
     trace_lease: u32 => TraceLease,
-    ; flow_table, peers, trace
+    ; flow_table, peers, trace, failures, fast_offers
 }
 
 /// Every name that only layout 1 has.
@@ -182,29 +210,31 @@ impl Maps {
         })
     }
 
-    /// Removes the affinities that have expired. The programs ignore them, but never remove them.
-    pub fn sweep_affinity(&self) -> io::Result<()> {
-        let (affinity, mut expired) = (&self.affinity, Vec::new());
-        affinity
-            .scan(|key, entry| expired.extend((!entry.is_live(super::now())).then_some(key)))?;
-        for key in expired {
-            // Its client may have come back since the scan.
-            if (affinity.get(&key)?).is_some_and(|entry| !entry.is_live(super::now())) {
-                affinity.remove(&key)?;
-            }
-        }
-        Ok(())
+    /// The backends that are ejected now, for some client or for all.
+    pub fn ejected_backends(&self) -> io::Result<Vec<(MemberKey, Ejection)>> {
+        let mut entries = self.ejections.entries()?;
+        entries.retain(|(_, ejection)| ejection.scope_at(super::now()) != Scope::Nobody);
+        Ok(entries)
+    }
+
+    /// Removes the entries that have expired. The programs ignore them, but never remove them.
+    pub fn sweep(&self) -> io::Result<()> {
+        (self.affinity).retain(|entry| entry.is_live(super::now()))?;
+        (self.dsr_flows).retain(|flow| flow.is_live(super::now()))
     }
 
     /// The name, entries and capacity of each table that can fill up.
     pub fn usage(&self) -> io::Result<Vec<(&'static str, u64, u32)>> {
-        const COUNTED: [&str; 6] = [
+        const COUNTED: [&str; 9] = [
             "services",
             "backends",
             "members",
             "ranges",
             "affinity",
             "interfaces",
+            "port_counters",
+            "fast_flows",
+            "dsr_flows",
         ];
         let mut usage = Vec::new();
         for (name, map) in self.named().filter(|(name, _)| COUNTED.contains(name)) {

@@ -29,11 +29,18 @@ macro_rules! programs {
 programs! {
     Ingress = "proxy_ingress",
     Egress = "proxy_egress",
+    NodeIngress = "proxy_node_in",
+    Xdp = "proxy_xdp",
     Connect4 = "proxy_connect4",
     Connect6 = "proxy_connect6",
     DecideEarly = "proxy_nf_early",
     DecideNodePort = "proxy_nf_local",
     DecideLate = "proxy_nf_late",
+    NoteHandshake = "proxy_nf_reply",
+    Resend = "proxy_resend",
+    NodeEgress = "proxy_node_out",
+    Settle = "proxy_settle",
+    Syn = "proxy_syn",
     Peer4 = "proxy_peer4",
     Peer6 = "proxy_peer6",
     Release = "proxy_release",
@@ -46,7 +53,6 @@ programs! {
     ConfirmDrop = "proxy_nf_drop",
     CountLost = "proxy_nf_lost",
     CountMartian = "proxy_nf_alien",
-    NoteHandshake = "proxy_nf_reply",
 }
 
 /// Verifying is most of the agent's start, so several programs load side by side.
@@ -94,12 +100,16 @@ impl Programs {
 }
 
 fn load_one(program: &mut aya::programs::Program) -> Result<(OwnedFd, u32)> {
-    use aya::programs::Program::{CgroupSock, CgroupSockAddr, SchedClassifier, SocketFilter};
+    use aya::programs::Program::{
+        CgroupSock, CgroupSockAddr, SchedClassifier, SockOps, SocketFilter, Xdp,
+    };
     match program {
         SchedClassifier(classifier) => classifier.load()?,
         SocketFilter(filter) => filter.load()?,
         CgroupSockAddr(hook) => hook.load()?,
         CgroupSock(hook) => hook.load()?,
+        SockOps(hook) => hook.load()?,
+        Xdp(hook) => hook.load()?,
         _ => bail!("it has an unexpected type"),
     }
     let fd = program.fd()?.as_fd().try_clone_to_owned()?;

@@ -31,6 +31,25 @@ impl Signals {
         Ok(lease_holds(self.get(signal)?, super::now()))
     }
 
+    pub fn set_outliers(&self, count: usize) -> io::Result<()> {
+        self.set(Signal::Outliers, count as u32)
+    }
+
+    pub fn set_nodes(&self, count: usize) -> io::Result<()> {
+        self.set(Signal::Nodes, count as u32)
+    }
+
+    /// Whether any Service uses direct server return.
+    pub fn knows_nodes(&self) -> io::Result<bool> {
+        Ok(self.get(Signal::Nodes)? != 0)
+    }
+
+    /// Has each flow of the fast path cross the stack again. Several threads call it, so the
+    /// value isn't a count.
+    pub fn void_records(&self) -> io::Result<()> {
+        self.set(Signal::FastEpoch, fastrand::u32(..))
+    }
+
     pub fn epoch(&self) -> io::Result<u32> {
         self.get(Signal::Epoch)
     }

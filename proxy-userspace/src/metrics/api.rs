@@ -40,11 +40,13 @@ impl ApiMetrics {
     }
 
     /// `code` is `None` for a request that got no answer.
-    pub fn request(&self, host: &str, code: Option<u16>, duration: Duration) {
+    pub fn request(&self, host: &str, method: &str, code: Option<u16>, duration: Duration) {
         let code = code.map_or("<error>".into(), |code| code.to_string());
-        self.requests.with_label_values(&[&code, host, "GET"]).inc();
+        self.requests
+            .with_label_values(&[&code, host, method])
+            .inc();
         self.durations
-            .with_label_values(&[host, "GET"])
+            .with_label_values(&[host, method])
             .observe(duration.as_secs_f64());
     }
 

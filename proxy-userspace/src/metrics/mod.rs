@@ -5,6 +5,7 @@ mod api;
 mod observed;
 mod registrar;
 mod scraped;
+mod services;
 mod sync;
 #[cfg(test)]
 mod tests;
@@ -13,11 +14,13 @@ use std::sync::{Arc, OnceLock};
 use std::time::SystemTime;
 
 use prometheus::{IntCounter, IntCounterVec, IntGauge, TextEncoder};
+use proxy_common::outlier::Scope;
 
 pub use api::ApiMetrics;
 pub use observed::ObservedMetrics;
 use registrar::Registrar;
 pub use scraped::{KernelStats, TableUse};
+pub use services::{PortLabels, PortStats, ServiceStats};
 pub use sync::{SyncKind, SyncMetrics};
 
 type KernelReader = Box<dyn Fn() -> Option<KernelStats> + Send + Sync>;
@@ -29,12 +32,15 @@ pub struct Metrics {
     pub ejections: IntCounter,
     /// Nodes that are ejected now.
     pub ejected_nodes: IntGauge,
+    /// Connections to backends that went with their node.
+    pub connection_resets: IntCounter,
     /// Services that don't fit in the kernel's tables.
     pub refused_services: IntGauge,
     /// Times that the maps have been read back whole.
     pub audits: IntCounter,
     pub(crate) healthz: IntCounterVec,
     pub(crate) livez: IntCounterVec,
+    backend_ejections: IntCounterVec,
     node_checks: IntCounterVec,
     repairs: IntCounterVec,
     registry: Registrar,
@@ -46,6 +52,14 @@ impl Metrics {
     pub fn new() -> Arc<Self> {
         let registry = Registrar::default();
         let started = SystemTime::now();
+        let backend_ejections = registry.counters(
+            "ebpf_proxy_backend_ejections_total",
+            "Times a backend was ejected for failing, by the clients that it was ejected for.",
+            &["scope"],
+        );
+        for scope in [Scope::Client, Scope::Node, Scope::Everyone] {
+            backend_ejections.with_label_values(&[scope.name()]);
+        }
         Arc::new(Self {
             sync: SyncMetrics::new(&registry, started),
             api: ApiMetrics::new(&registry),
@@ -56,6 +70,10 @@ impl Metrics {
             ejected_nodes: registry.add(IntGauge::new(
                 "ebpf_proxy_ejected_nodes",
                 "Nodes that are ejected now.",
+            )),
+            connection_resets: registry.add(IntCounter::new(
+                "ebpf_proxy_connection_resets_total",
+                "Connections reset because their backend had left its Service and its node was dead.",
             )),
             refused_services: registry.add(IntGauge::new(
                 "ebpf_proxy_refused_services",
@@ -75,6 +93,7 @@ impl Metrics {
                 "Answers to /livez.",
                 &["code"],
             ),
+            backend_ejections,
             node_checks: registry.counters(
                 "ebpf_proxy_node_checks_total",
                 "Probes of other nodes that ejected none.",
@@ -94,6 +113,12 @@ impl Metrics {
     /// Adds the series of `--observe`. Call it once.
     pub fn observed(&self) -> ObservedMetrics {
         ObservedMetrics::new(&self.registry)
+    }
+
+    pub fn backend_ejected(&self, scope: Scope) {
+        self.backend_ejections
+            .with_label_values(&[scope.name()])
+            .inc();
     }
 
     pub fn node_checked(&self, result: &'static str) {
@@ -128,12 +153,18 @@ impl Metrics {
         let scraped = Registrar::default();
         scraped::process(&scraped, self.started);
         self.api.scrape(&scraped);
-        if let Some(stats) = self.kernel.get().and_then(|read| read()) {
+        let mut services = None;
+        if let Some(mut stats) = self.kernel.get().and_then(|read| read()) {
+            services = stats.services.take();
             scraped::kernel(&scraped, stats);
         }
         let families = [self.registry.0.gather(), scraped.0.gather()].concat();
-        TextEncoder::new()
+        let mut text = TextEncoder::new()
             .encode_to_string(&families)
-            .expect("gathered families have names and samples")
+            .expect("gathered families have names and samples");
+        if let Some(services) = services {
+            services.write(&mut text).expect("a string takes any text");
+        }
+        text
     }
 }

@@ -6,16 +6,22 @@ use nix::sys::resource::{Resource, getrlimit};
 use procfs::process::Process;
 
 use super::registrar::{Registrar, unix_seconds};
+use super::services::ServiceStats;
 
 #[derive(Clone, Debug)]
 pub struct KernelStats {
     /// Connections given a backend, by path.
     pub connections: Vec<(&'static str, u64)>,
+    /// Handshakes that were tried again, by what the backend had done.
+    pub retries: [(&'static str, u64); 2],
+    pub ejected_backends: usize,
     pub flow_table_overflows: u64,
     pub conntrack_path_is_up: bool,
     /// Packets dropped or refused, by reason.
     pub drops: Vec<(&'static str, u64)>,
     pub tables: Vec<TableUse>,
+    /// `None` if they are turned off.
+    pub services: Option<ServiceStats>,
 }
 
 #[derive(Clone, Debug)]
@@ -34,6 +40,19 @@ pub(super) fn kernel(registry: &Registrar, stats: KernelStats) {
     for (path, count) in stats.connections {
         connections.with_label_values(&[path]).inc_by(count);
     }
+    let retries = registry.counters(
+        "ebpf_proxy_connect_retries_total",
+        "Failed TCP handshakes that were tried on another backend.",
+        &["reason"],
+    );
+    for (reason, count) in stats.retries {
+        retries.with_label_values(&[reason]).inc_by(count);
+    }
+    registry.constant(
+        "ebpf_proxy_ejected_backends",
+        "Backends that are ejected now, for one client or for all.",
+        stats.ejected_backends as f64,
+    );
     let overflows = registry.add(prometheus::IntCounter::new(
         "ebpf_proxy_flow_table_overflows_total",
         "Connections left to conntrack because the tc path's flow table was full.",

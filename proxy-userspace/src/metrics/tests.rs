@@ -72,7 +72,14 @@ fn the_kernel_is_read_at_each_scrape_and_every_metric_is_documented() {
     let metrics = Metrics::new();
     metrics.read_kernel_with(|| {
         Some(KernelStats {
+            services: Some(ServiceStats {
+                ports: [(PortLabels::new(["a", "b", "c"], 80), PortStats::default())].into(),
+                knows_open: true,
+                uncounted: [("limit", 0), ("unknown", 0)],
+            }),
             connections: vec![("tc", 5)],
+            retries: [("refused", 4), ("silent", 1)],
+            ejected_backends: 1,
             flow_table_overflows: 2,
             conntrack_path_is_up: true,
             drops: vec![("no_backend", 7)],
@@ -110,7 +117,7 @@ fn the_kernel_is_read_at_each_scrape_and_every_metric_is_documented() {
     }
 
     metrics.api.contact();
-    metrics.api.request("api:6443", None, Duration::ZERO);
+    metrics.api.request("api:6443", "GET", None, Duration::ZERO);
     metrics.repaired("entry", 1);
     let observed = metrics.observed();
     observed.count_different("backend", 1);

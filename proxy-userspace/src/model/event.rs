@@ -55,7 +55,7 @@ pub enum Object {
         /// When the pod or Service change behind this version happened.
         triggered_at: Option<SystemTime>,
     },
-    /// Our own Node.
+    /// The model is told only of its own.
     Node(Box<Node>),
     ServiceCidr(Name, Vec<IpNet>),
 }
@@ -64,7 +64,7 @@ pub enum Object {
 pub enum ObjectId {
     Service(ServiceKey),
     Slice(ObjectKey),
-    Node,
+    Node(Name),
     ServiceCidr(Name),
 }
 
@@ -73,7 +73,7 @@ impl Object {
         match self {
             Self::Service(key, _) | Self::ForeignService(key, _) => ObjectId::Service(key.clone()),
             Self::Slice { service, slice, .. } => ObjectId::Slice(service.sibling(&slice.name)),
-            Self::Node(_) => ObjectId::Node,
+            Self::Node(node) => ObjectId::Node(node.name.clone()),
             Self::ServiceCidr(name, _) => ObjectId::ServiceCidr(name.clone()),
         }
     }
@@ -84,7 +84,7 @@ impl ObjectId {
         match self {
             Self::Service(_) => Resource::Services,
             Self::Slice(_) => Resource::Slices,
-            Self::Node => Resource::Node,
+            Self::Node(_) => Resource::Node,
             Self::ServiceCidr(_) => Resource::ServiceCidrs,
         }
     }

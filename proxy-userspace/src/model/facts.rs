@@ -18,6 +18,8 @@ pub struct NodeFacts {
     pub bind_address: Option<IpAddr>,
     pub pod_cidrs: Vec<IpNet>,
     pub default_scheduler: Scheduler,
+    pub default_retries: u8,
+    pub ejects_backends: bool,
     /// `None` allows every externalIP.
     pub external_ip_allowlist: Option<Vec<IpNet>>,
     pub api_servers: Vec<SocketAddr>,
@@ -34,6 +36,8 @@ impl NodeFacts {
             bind_address: None,
             pod_cidrs: Vec::new(),
             default_scheduler: Scheduler::Random,
+            default_retries: 0,
+            ejects_backends: false,
             external_ip_allowlist: None,
             api_servers: Vec::new(),
             ejected: HashSet::new(),

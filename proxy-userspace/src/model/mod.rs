@@ -1,6 +1,7 @@
 //! What the cluster wants, as slim records, and which Services have changed since they were last
 //! planned.
 
+mod dirty;
 mod event;
 mod facts;
 mod name;
@@ -19,13 +20,16 @@ use std::time::SystemTime;
 
 use ipnet::IpNet;
 
+pub use dirty::Dirty;
 pub use event::{Event, Object, ObjectId, Resource};
 pub use facts::NodeFacts;
 pub use name::{Name, NodeName, ObjectKey, Printable, ServiceKey};
 pub use net::{Family, PerFamily, parse_cidr, parse_ip};
 use nodes::EndpointNodes;
+pub use nodes::NodeAddresses;
 pub use records::{
-    Endpoint, Hints, InvalidValue, Node, Policy, Protocol, Service, ServicePort, Slice, SlicePort,
+    BadAnnotation, Endpoint, Hints, InvalidValue, Node, Policy, Protocol, Service, ServicePort,
+    Slice, SlicePort, SplitTarget, Steering,
 };
 
 pub struct Model {
@@ -35,12 +39,14 @@ pub struct Model {
     /// The Service that each slice names. A label edit can move a slice to another.
     slice_owners: HashMap<ObjectKey, Name>,
     endpoint_nodes: EndpointNodes,
+    /// Each target of a split, with a Service that sends it a share.
+    splits: BTreeSet<(ServiceKey, Name)>,
     service_cidrs: BTreeMap<Name, Vec<IpNet>>,
     /// The ClusterIPs of other proxies' Services. No key here has a Service in `entries`.
     foreign: HashMap<ServiceKey, PerFamily<Option<IpAddr>>>,
     listed: HashSet<Resource>,
     lists: HashMap<Resource, List>,
-    dirty: BTreeSet<ServiceKey>,
+    dirty: Dirty,
     node_changed: bool,
     ranges_changed: bool,
     changes: Changes,
@@ -85,11 +91,12 @@ impl Model {
             entries: HashMap::new(),
             slice_owners: HashMap::new(),
             endpoint_nodes: EndpointNodes::default(),
+            splits: BTreeSet::new(),
             service_cidrs: BTreeMap::new(),
             foreign: HashMap::new(),
             listed: HashSet::new(),
             lists: HashMap::new(),
-            dirty: BTreeSet::new(),
+            dirty: Dirty::default(),
             node_changed: false,
             ranges_changed: false,
             changes: Changes::default(),
@@ -146,12 +153,23 @@ impl Model {
     }
 
     /// The Services whose plans may have changed, deleted ones included.
-    pub fn take_dirty(&mut self) -> BTreeSet<ServiceKey> {
-        mem::take(&mut self.dirty)
+    pub fn take_dirty(&mut self) -> Dirty {
+        let mut dirty = mem::take(&mut self.dirty);
+        if !self.splits.is_empty() {
+            let first = Name::new("");
+            let senders = |target: &ServiceKey| {
+                let splits = self.splits.range((target.clone(), first.clone())..);
+                let own = splits.take_while(|(found, _)| found == target);
+                Vec::from_iter(own.map(|(target, sender)| target.sibling(sender)))
+            };
+            let senders = Vec::from_iter(dirty.0.keys().flat_map(senders));
+            senders.into_iter().for_each(|sender| dirty.insert(sender));
+        }
+        dirty
     }
 
     pub fn has_dirty(&self) -> bool {
-        !self.dirty.is_empty()
+        !self.dirty.0.is_empty()
     }
 
     /// Whether our Node has changed since the last call.
@@ -184,6 +202,21 @@ impl Model {
     /// Every node that has an endpoint, in no particular order.
     pub fn endpoint_nodes(&self) -> impl Iterator<Item = &NodeName> {
         self.endpoint_nodes.iter()
+    }
+
+    /// Every endpoint of every Service.
+    pub fn endpoints(&self) -> impl Iterator<Item = &Endpoint> {
+        (self.entries.values()).flat_map(|entry| endpoints(&entry.slices))
+    }
+
+    /// The endpoints of a Service and of the targets of its split.
+    pub fn endpoints_of(&self, key: &ServiceKey) -> impl Iterator<Item = &Endpoint> {
+        let own = self.get(key);
+        let targets = own
+            .into_iter()
+            .flat_map(|(service, _)| service.split_targets());
+        let targets = targets.filter_map(|target| self.get(&key.sibling(&target.service)));
+        (own.into_iter().chain(targets)).flat_map(|(_, slices)| endpoints(slices))
     }
 
     pub fn facts(&self) -> &NodeFacts {
@@ -269,7 +302,11 @@ impl Model {
                 .cloned()
                 .map(ObjectId::Slice)
                 .collect(),
-            Resource::Node => HashSet::from([ObjectId::Node]),
+            Resource::Node => HashSet::from_iter(
+                self.node
+                    .iter()
+                    .map(|node| ObjectId::Node(node.name.clone())),
+            ),
             Resource::ServiceCidrs => self
                 .service_cidrs
                 .keys()
@@ -283,6 +320,8 @@ impl Model {
         match object {
             Object::Service(key, service) => {
                 self.ranges_changed |= self.foreign.remove(&key).is_some();
+                self.take_service(&key);
+                self.splits.extend(splits_of(&key, &service));
                 self.entries.entry(key.clone()).or_default().service = Some(service);
                 self.dirty.insert(key);
                 self.changes.services += 1;
@@ -320,21 +359,22 @@ impl Model {
         }
         self.endpoint_nodes.add(&slice);
         let entry = self.entries.entry(service.clone()).or_default();
-        match entry
-            .slices
-            .binary_search_by(|held| held.name.cmp(&slice.name))
-        {
-            Ok(index) => self
-                .endpoint_nodes
-                .remove(&mem::replace(&mut entry.slices[index], slice)),
+        let former = match (entry.slices).binary_search_by(|held| held.name.cmp(&slice.name)) {
+            Ok(index) => Some(mem::replace(&mut entry.slices[index], slice)),
             Err(index) => {
                 // Most Services have one slice, and a Vec would start with a capacity of four.
                 entry.slices.reserve_exact(1);
                 entry.slices.insert(index, slice);
+                None
             }
-        }
-        if entry.service.is_some() {
-            self.dirty.insert(service);
+        };
+        former
+            .iter()
+            .for_each(|former| self.endpoint_nodes.remove(former));
+        match former {
+            _ if entry.service.is_none() => {}
+            Some(former) if entry.slices.len() > 1 => self.dirty.note_replaced(service, former),
+            _ => self.dirty.insert(service),
         }
     }
 
@@ -364,12 +404,7 @@ impl Model {
         match id {
             ObjectId::Service(key) => {
                 self.ranges_changed |= self.foreign.remove(&key).is_some();
-                if self
-                    .entries
-                    .get_mut(&key)
-                    .and_then(|entry| entry.service.take())
-                    .is_some()
-                {
+                if self.take_service(&key).is_some() {
                     self.drop_if_empty(&key);
                     self.dirty.insert(key);
                     self.changes.services += 1;
@@ -382,11 +417,19 @@ impl Model {
                 }
             }
             // The facts stay: the machine is where it was, and its pods may still be running.
-            ObjectId::Node => self.node_changed |= self.node.take().is_some(),
+            ObjectId::Node(_) => self.node_changed |= self.node.take().is_some(),
             ObjectId::ServiceCidr(name) => {
                 self.ranges_changed |= self.service_cidrs.remove(&name).is_some()
             }
         }
+    }
+
+    fn take_service(&mut self, key: &ServiceKey) -> Option<Box<Service>> {
+        let service = self.entries.get_mut(key)?.service.take()?;
+        for split in splits_of(key, &service) {
+            self.splits.remove(&split);
+        }
+        Some(service)
     }
 
     fn take_slice_from(&mut self, service: ServiceKey, slice: &Name) {
@@ -428,4 +471,8 @@ impl Model {
 
 fn endpoints(slices: &[Slice]) -> impl Iterator<Item = &Endpoint> {
     slices.iter().flat_map(|slice| &slice.endpoints)
+}
+
+fn splits_of(key: &ServiceKey, service: &Service) -> impl Iterator<Item = (ServiceKey, Name)> {
+    (service.split_targets().iter()).map(|target| (key.sibling(&target.service), key.name.clone()))
 }

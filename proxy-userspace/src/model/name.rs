@@ -9,7 +9,7 @@ use std::sync::{LazyLock, Mutex, PoisonError};
 use arcstr::ArcStr;
 
 /// A shared string, one pointer wide: cloning, hashing and comparing for equality never touch the text.
-#[derive(Clone, Eq, PartialOrd, Ord)]
+#[derive(Clone, Eq, PartialOrd, Ord, Default)]
 pub struct Name(ArcStr);
 
 pub type NodeName = Name;

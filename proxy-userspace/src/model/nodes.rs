@@ -1,9 +1,13 @@
 //! The nodes that endpoints are on.
 
 use std::collections::HashMap;
+use std::net::IpAddr;
 
 use super::name::NodeName;
 use super::records::Slice;
+
+/// Each Node's primary IP in each family.
+pub type NodeAddresses = HashMap<NodeName, Vec<IpAddr>>;
 
 /// A reference count for each node, so that listing them needs no pass over the endpoints.
 #[derive(Default)]

@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::net::IpAddr;
+use std::time::Duration;
 
 use ipnet::IpNet;
 
@@ -49,10 +50,45 @@ pub struct Service {
     pub scheduler: Option<Name>,
     /// The `ebpf-proxy/datapath` annotation.
     pub datapath: Option<Name>,
+    /// `None` for the many Services that have none of these annotations.
+    pub steering: Option<Box<Steering>>,
     /// It has a ClusterIP all the same. kube-proxy 1.34 ignores such a Service.
     pub is_labelled_headless: bool,
     /// Entries that were left out because they can't be parsed.
     pub invalid: Box<[InvalidValue]>,
+}
+
+impl Service {
+    pub fn split_targets(&self) -> &[SplitTarget] {
+        self.steering
+            .as_ref()
+            .map_or(&[], |steering| &steering.split)
+    }
+}
+
+/// The annotations `connect-retries`, `slow-start`, `split` and `forwarding`.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Steering {
+    pub connect_retries: Option<u8>,
+    pub slow_start: Option<Duration>,
+    pub split: Vec<SplitTarget>,
+    pub direct_return: bool,
+    /// Those that can't be parsed, and so count as absent.
+    pub bad: Vec<BadAnnotation>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct SplitTarget {
+    /// A Service in the same namespace.
+    pub service: Name,
+    pub percent: u8,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct BadAnnotation {
+    pub key: &'static str,
+    pub value: Name,
+    pub problem: &'static str,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -90,6 +126,8 @@ pub struct SlicePort {
 pub struct Endpoint {
     pub ip: IpAddr,
     pub node: Option<NodeName>,
+    /// For the commands. Few endpoints share one, so it isn't interned.
+    pub pod: Option<Box<str>>,
     pub ready: bool,
     pub serving: bool,
     pub terminating: bool,
@@ -104,6 +142,7 @@ pub struct Hints {
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Node {
+    pub name: NodeName,
     pub zone: Option<Name>,
     pub primary_ips: PerFamily<Option<IpAddr>>,
     pub pod_cidrs: Vec<IpNet>,

@@ -56,6 +56,7 @@ fn endpoint(text: &str) -> Endpoint {
         ready: true,
         serving: true,
         terminating: false,
+        pod: None,
         hints: None,
     };
     for word in words {

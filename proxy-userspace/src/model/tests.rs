@@ -69,7 +69,7 @@ fn a_service_passes_to_another_proxy_and_back() {
         change(&mut model);
         let is_ours = model.get(&key("web")).is_some();
         let flags = (
-            model.take_dirty().contains(&key("web")),
+            model.take_dirty().0.contains_key(&key("web")),
             model.take_ranges_changed(),
         );
         (is_ours, model.foreign_ips().count(), flags)
@@ -110,11 +110,20 @@ fn only_real_changes_are_dirty() {
     assert!(!model.has_dirty());
 
     model.apply(Event::Put(node_object("a", "")));
-    assert_eq!(model.take_dirty(), [key("web")].into());
+    assert_eq!(
+        Vec::from_iter(model.take_dirty().0.into_keys()),
+        [key("web")]
+    );
     model.set_ejected(["near".into()].into());
-    assert_eq!(model.take_dirty(), [key("db")].into());
+    assert_eq!(
+        Vec::from_iter(model.take_dirty().0.into_keys()),
+        [key("db")]
+    );
     model.set_ejected(["near".into(), "far".into()].into());
-    assert_eq!(model.take_dirty(), [key("web")].into());
+    assert_eq!(
+        Vec::from_iter(model.take_dirty().0.into_keys()),
+        [key("web")]
+    );
 }
 
 #[test]
@@ -127,7 +136,10 @@ fn a_list_takes_effect_only_when_it_is_whole() {
     model.apply(Event::ListStarted(Resource::Slices));
     model.apply(Event::Unreadable(ObjectId::Slice(key("web-1"))));
     model.apply(Event::ListFinished(Resource::Slices));
-    assert_eq!(model.take_dirty(), [key("db")].into());
+    assert_eq!(
+        Vec::from_iter(model.take_dirty().0.into_keys()),
+        [key("db")]
+    );
     assert_eq!(model.get(&key("web")).unwrap().1[0].endpoints.len(), 1);
     assert_eq!(model.get(&key("db")).unwrap().1, []);
 }
@@ -171,7 +183,9 @@ fn any_step() -> impl Strategy<Value = Step> {
     let id = || {
         any_object()
             .prop_map(|object| object.id())
-            .prop_filter("facts outlive the Node", |id| *id != ObjectId::Node)
+            .prop_filter("facts outlive the Node", |id| {
+                !matches!(id, ObjectId::Node(_))
+            })
     };
     prop_oneof![
         6 => any_object().prop_map(Step::Put),
@@ -209,7 +223,7 @@ proptest! {
                 Step::Eject(node) => model.set_ejected([node.into()].into()),
                 Step::ApiServer(address) => model.apply(Event::ApiServers(list(address).into())),
             }
-            for key in model.take_dirty() {
+            for key in model.take_dirty().0.into_keys() {
                 match plan_of(&model, &key) {
                     Some(plan) => plans.insert(key, plan),
                     None => plans.remove(&key),

@@ -1,5 +1,6 @@
 //! The node's devices and addresses, and what the kernel programs need to know of them.
 
+pub mod abilities;
 pub mod netlink;
 mod read;
 pub mod route;
@@ -34,6 +35,10 @@ pub struct Link {
     /// The bridge or bond that this is a port of.
     pub controller: Option<u32>,
     pub peer_netns: Option<i32>,
+    /// The kind of its root qdisc.
+    pub qdisc: String,
+    /// It is a VXLAN device that takes each packet's destination from the packet's route.
+    pub is_external: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -69,7 +74,25 @@ impl Network {
         })
     }
 
-    fn bridge_of(&self, link: &Link) -> Option<&Link> {
+    /// The Ethernet devices by which the node's routes can lead to other machines.
+    pub fn uplinks(&self) -> impl Iterator<Item = &Link> {
+        self.links.iter().filter(|link| {
+            let leads_outward = match &*link.kind {
+                "" | "bond" | "vlan" => true,
+                "veth" => self.has_subnet(link),
+                _ => false,
+            };
+            leads_outward && link.mac.is_some() && link.controller.is_none()
+        })
+    }
+
+    /// The overlay devices that carry a frame wherever its Ethernet address says.
+    pub fn overlays(&self) -> impl Iterator<Item = &Link> {
+        (self.links.iter())
+            .filter(|link| link.kind == "vxlan" && !link.is_external && link.controller.is_none())
+    }
+
+    pub fn bridge_of(&self, link: &Link) -> Option<&Link> {
         self.link(link.controller?)
             .filter(|above| above.kind == "bridge")
     }

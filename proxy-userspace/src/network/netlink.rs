@@ -10,7 +10,7 @@ use netlink_packet_core::{
 };
 use netlink_packet_route::RouteNetlinkMessage;
 use netlink_sys::Socket;
-use netlink_sys::protocols::{NETLINK_GENERIC, NETLINK_NETFILTER, NETLINK_ROUTE};
+use netlink_sys::protocols::{NETLINK_GENERIC, NETLINK_NETFILTER, NETLINK_ROUTE, NETLINK_XFRM};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::socket::{setsockopt, sockopt};
 
@@ -46,8 +46,23 @@ impl Netlink {
         Self::bind(NETLINK_NETFILTER)
     }
 
-    pub fn open_generic() -> io::Result<Self> {
-        Self::bind(NETLINK_GENERIC)
+    pub fn open_xfrm() -> io::Result<Self> {
+        Self::bind(NETLINK_XFRM)
+    }
+
+    /// With the number of the generic family `name`, which is the kind of its messages.
+    pub fn open_generic(name: &str) -> io::Result<(Self, u16)> {
+        let mut netlink = Self::bind(NETLINK_GENERIC)?;
+        let query = [
+            vec![libc::CTRL_CMD_GETFAMILY as u8, 1, 0, 0],
+            string(libc::CTRL_ATTR_FAMILY_NAME as u16, name),
+        ];
+        let answer = netlink.request_encoded(libc::GENL_ID_CTRL as u16, 0, &query.concat())?;
+        let family = answer.and_then(|answer| {
+            let id = attribute(answer.get(4..)?, libc::CTRL_ATTR_FAMILY_ID as u16)?;
+            Some(u16::from_ne_bytes(*id.first_chunk()?))
+        });
+        Ok((netlink, family.ok_or(io::ErrorKind::InvalidData)?))
     }
 
     fn bind(protocol: isize) -> io::Result<Self> {

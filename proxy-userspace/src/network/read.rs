@@ -36,14 +36,19 @@ impl Network {
 }
 
 fn link(payload: &[u8]) -> Option<Link> {
+    const VXLAN_EXTERNAL: u16 = 25;
     let header = LinkHeader::parse(payload).ok()?;
     let attributes = payload.get(size_of::<libc::ifinfomsg>()..)?;
+    let info = attribute(attributes, libc::IFLA_LINKINFO).unwrap_or_default();
+    let kind = text(info, libc::IFLA_INFO_KIND).unwrap_or_default();
+    let external =
+        attribute(info, libc::IFLA_INFO_DATA).and_then(|data| attribute(data, VXLAN_EXTERNAL));
     Some(Link {
         index: header.index,
         name: text(attributes, libc::IFLA_IFNAME)?,
-        kind: attribute(attributes, libc::IFLA_LINKINFO)
-            .and_then(|info| text(info, libc::IFLA_INFO_KIND))
-            .unwrap_or_default(),
+        is_external: kind == "vxlan" && external == Some(&[1]),
+        kind,
+        qdisc: text(attributes, libc::IFLA_QDISC).unwrap_or_default(),
         mac: attribute(attributes, libc::IFLA_ADDRESS)
             .filter(|_| header.link_layer_type == LinkLayerType::Ether)
             .and_then(|mac| mac.try_into().ok()),

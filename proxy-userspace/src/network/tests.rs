@@ -3,6 +3,8 @@ use super::*;
 /// Links as `(name, kind, controller)`, numbered from 1, and addresses by link number.
 fn network(links: &[(&str, &str, Option<u32>)], addresses: &[(u32, &str)]) -> Network {
     let link = |(index, &(name, kind, controller)): (u32, &(&str, &str, _))| Link {
+        is_external: false,
+        qdisc: "noqueue".into(),
         index,
         name: name.into(),
         kind: kind.into(),

@@ -9,7 +9,7 @@ use std::net::SocketAddr;
 use std::time::Instant;
 
 use ipnet::IpNet;
-use proxy_common::service::{Frontend, FrontendKey, FrontendKind, ServicePortId, Set};
+use proxy_common::service::{Feature, Frontend, FrontendKey, FrontendKind, ServicePortId, Set};
 
 use crate::datapath::writer::{frontend_row, service_port_id};
 use crate::model::{Family, Model, Name, Policy, Service, ServiceKey};
@@ -43,6 +43,13 @@ pub struct Claim {
     pub source_ranges: Option<Vec<IpNet>>,
     /// The Service asks for it, but the plan leaves it out.
     pub is_refused: bool,
+}
+
+impl Claim {
+    /// Whether the operator's rules come first on its address.
+    pub fn is_annotated(&self) -> bool {
+        self.frontend.has(Feature::ConntrackOnly) && self.frontend.kind() == FrontendKind::ClusterIp
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -130,6 +137,12 @@ impl History {
         })
     }
 
+    /// Every claim from `start` on.
+    pub fn claims(&self, start: Instant) -> impl Iterator<Item = &Claim> {
+        let claims = self.records.values().flat_map(|record| &record.claims);
+        claims.filter_map(move |(claim, span)| span.reaches(start).then_some(claim))
+    }
+
     pub fn forget_before(&mut self, start: Instant) {
         let mut changed = HashSet::new();
         while let Some((_, key)) = self.changes.pop_front_if(|(time, _)| *time < start) {
@@ -203,6 +216,7 @@ fn claims_of(service: &Service, id: ServicePortId, port: &PortPlan) -> Vec<Claim
         address,
         policy: Policy::Cluster,
         source_ranges: None,
+        is_direct_return: false,
     });
     let served = port.frontends.iter().map(|planned| claim(planned, false));
     served

@@ -10,8 +10,9 @@ mod history;
 mod tests;
 mod verdict;
 
+use std::cell::LazyCell;
 use std::collections::hash_map::Entry;
-use std::collections::{HashMap, VecDeque};
+use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
@@ -57,7 +58,7 @@ impl Comparison {
 
     /// Call it after each event, since kube-proxy may act on any state that the cluster passes through.
     pub fn follow(&mut self, model: &mut Model, now: Instant) {
-        for key in model.take_dirty() {
+        for key in model.take_dirty().0.into_keys() {
             self.history.update(key, model, now);
         }
     }
@@ -112,16 +113,25 @@ impl Comparison {
     /// Gives their verdicts to the connections that have waited long enough.
     pub fn conclude(&mut self, settings: &Settings, model: &Model, now: Instant) {
         let due = self.before(now);
+        let (history, earliest) = (&self.history, self.before(due));
+        // The operator's rules may serve ports of these that the Service doesn't have.
+        let annotated = LazyCell::new(|| {
+            let claims = history
+                .claims(earliest)
+                .filter(|claim| claim.is_annotated());
+            BTreeSet::from_iter(claims.map(|claim| claim.key.address))
+        });
         while let Some((seen, connection)) = self.queue.pop_front_if(|(seen, _)| *seen <= due) {
             let count = self.pending.remove(&connection).unwrap_or_default();
             let start = self.before(seen);
             let (verdict, claimant) =
                 match verdict::judge(&connection, &self.history, settings, start) {
                     Some((verdict, claimant)) => (verdict, Some(claimant)),
-                    None if is_for_unknown_service(&connection, model) => {
-                        (Verdict::Different(Reason::UnknownService), None)
+                    None if !is_for_unknown_service(&connection, model) => continue,
+                    None if annotated.contains(&connection.destination.address) => {
+                        (Verdict::Annotated, None)
                     }
-                    None => continue,
+                    None => (Verdict::Different(Reason::UnknownService), None),
                 };
             match verdict {
                 Verdict::Same => self.findings.same(count, false),
@@ -135,7 +145,7 @@ impl Comparison {
                 }
             }
         }
-        self.history.forget_before(self.before(due));
+        self.history.forget_before(earliest);
     }
 
     pub fn summary(&self) -> Observation {

@@ -199,12 +199,20 @@ fn what_may_be_the_operators_doing_or_from_before_the_start_is_skipped() {
         datapath: Some("conntrack".into()),
         ..service()
     };
-    for (mut rig, skip) in [
-        (Rig::new(annotated, "1"), "annotated"),
-        (Rig::just_started(service(), "1"), "settling"),
+    let settled = || Rig::new(annotated.clone(), "1");
+    for (mut rig, address, outcome) in [
+        (settled(), "10.96.0.1:80", "annotated"),
+        (settled(), "10.96.0.1:81", "annotated"),
+        (settled(), "10.96.0.2:80", "not_served"),
+        (Rig::new(service(), "1"), "10.96.0.1:81", "not_served"),
+        (
+            Rig::just_started(service(), "1"),
+            "10.96.0.1:80",
+            "settling",
+        ),
     ] {
-        rig.see(to_cluster_ip(9));
-        assert_eq!(rig.outcome().0, skip);
+        rig.see(from_pod(address, 9));
+        assert_eq!(rig.outcome().0, outcome, "{address}");
     }
 }
 

@@ -81,14 +81,14 @@ pub fn judge<'a>(
             .route(&winner.claim.frontend, connection.ours)
             .set;
         let would_translate = obstacle(connection, &winner).is_none()
-            && !is_annotated(&winner)
+            && !winner.claim.is_annotated()
             && winner.has_steady_backend(set, start);
         return would_translate.then_some((Verdict::Different(Reason::NotTranslated), winner));
     }
 
     let verdicts = claimants.iter().map(|claimant| {
         let verdict = match compare(connection, claimant, settings, start) {
-            Verdict::Different(_) if is_annotated(claimant) => Verdict::Annotated,
+            Verdict::Different(_) if claimant.claim.is_annotated() => Verdict::Annotated,
             Verdict::Same | Verdict::MasqueradedByOthers if !may_have_won(claimant) => {
                 Verdict::Different(Reason::Conflict)
             }
@@ -114,11 +114,6 @@ fn precedence(claimant: &Claimant) -> impl Ord + use<> {
         frontend.kind,
         frontend.service_port,
     )
-}
-
-fn is_annotated(claimant: &Claimant) -> bool {
-    let frontend = claimant.claim.frontend;
-    frontend.conntrack_only != 0 && frontend.kind() == FrontendKind::ClusterIp
 }
 
 /// Why the client would get no backend at all.

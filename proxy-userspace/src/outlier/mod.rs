@@ -1,402 +1,148 @@
-//! Noticing a dead node long before Kubernetes does.
-//!
-//! An unanswered handshake only raises a suspicion, since a NetworkPolicy or a
-//! full accept queue looks the same. Probes of the node confirm it. Only a node
-//! that has answered a probe before can be ejected, since a firewall may drop all probes.
+//! Noticing dead nodes and failing backends long before Kubernetes does.
 
+mod backends;
+mod departed;
+mod failures;
 mod handshakes;
+mod nodes;
 mod probe;
+mod verdict;
 
-use std::collections::{HashMap, HashSet};
-use std::net::SocketAddr;
+use std::collections::HashSet;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use proxy_common::node::Signal;
 use proxy_common::service::NodeId;
-use tokio::task::JoinSet;
-use tokio::time::sleep;
+use tokio::task::JoinHandle;
 
-use self::handshakes::Handshakes;
-use self::probe::Contact;
-use crate::datapath::writer::node_id;
-use crate::datapath::{self, Map, Maps, Signals};
+use self::backends::Backends;
+use self::departed::Departed;
+pub use self::nodes::Finding;
+use self::nodes::Nodes;
+use crate::config::Config;
+use crate::datapath::Maps;
+use crate::datapath::writer::{Writer, node_id};
 use crate::metrics::Metrics;
-use crate::model::{Model, NodeName};
+use crate::model::Model;
 use crate::source::NodeDirectory;
 
 /// How often the handshakes are looked at.
 pub const POLL_INTERVAL: Duration = Duration::from_millis(50);
-/// The wait before probing again a node that has never answered.
-const MUTE_REST: Duration = Duration::from_secs(30);
-/// The wait before probing again a suspect that proved to be up. It limits the
-/// probes that a blocked client can cause.
-const CLEARED_REST: Duration = Duration::from_millis(200);
-const RETURN_INTERVAL: Duration = Duration::from_millis(500);
-/// How often the list of nodes is read from the model again.
-const CENSUS_INTERVAL: Duration = Duration::from_secs(10);
-/// How many nodes are probed although they aren't in use. With zone hints, all nodes in
-/// use can die together, and another must answer to show that our own link is up.
-const SPARE_PEERS: usize = 3;
-const MOST_PEERS: usize = 8;
 
-#[derive(Clone, Copy, Debug)]
-enum Standing {
-    /// Its addresses are being looked up and tried.
-    Unmet,
-    Mute {
-        until: Instant,
-    },
-    Trusted {
-        contact: Contact,
-        rests_until: Instant,
-    },
-    Suspected {
-        contact: Contact,
-        overdue_slots: usize,
-    },
-    Ejected,
+/// Has the last agent's ejections of nodes last through this one's start. Abort the task then.
+/// It ends by itself after a minute, since nothing would notice a node's return if the start hung.
+pub fn extend_ejections(config: &Config) -> Option<JoinHandle<()>> {
+    let signals = Maps::open(&config.pin_dir).ok()?.signals();
+    let renew = move || {
+        signals.is_leased(Signal::FailoverLease).unwrap_or(false)
+            && signals.lease(Signal::FailoverLease).is_ok()
+    };
+    (config.node_ejection && renew()).then(|| {
+        tokio::spawn(async move {
+            for _ in 0..60 {
+                tokio::time::sleep(Duration::from_secs(1)).await;
+                renew();
+            }
+        })
+    })
 }
 
-/// The end of a probing task.
-pub enum Finding {
-    Met(Option<Contact>),
-    Verdict { is_dead: bool },
+pub struct Outliers {
+    /// Each is `None` if it is turned off.
+    nodes: Option<Nodes>,
+    backends: Option<Backends>,
+    departed: Departed,
+    /// UDP flows may be on a node or backend that has been ejected.
+    has_stale_flows: bool,
 }
 
-pub struct Ejector {
-    handshakes: Handshakes,
-    ejected: Map<NodeId, u8>,
-    signals: Signals,
-    directory: NodeDirectory,
-    metrics: Arc<Metrics>,
-    /// Every other node that has an endpoint.
-    names: HashMap<NodeId, NodeName>,
-    next_census: Instant,
-    standings: HashMap<NodeId, Standing>,
-    tasks: JoinSet<(NodeId, Finding)>,
-    running: HashMap<NodeId, tokio::task::AbortHandle>,
-}
-
-impl Ejector {
-    /// Call it before the first sync, once the model is whole. Nodes that the last
-    /// agent ejected stay ejected. They have never answered this agent, so it couldn't eject them.
+impl Outliers {
+    /// Takes over what the last agent ejected. It needs no API server for that.
     pub fn start(
+        config: &Config,
         maps: &Maps,
         directory: NodeDirectory,
-        metrics: Arc<Metrics>,
-        model: &mut Model,
+        metrics: &Arc<Metrics>,
     ) -> Result<Self> {
-        let mut ejector = Self {
-            handshakes: Handshakes::open(maps)?,
-            ejected: maps.ejected.clone(),
-            signals: maps.signals(),
-            directory,
-            metrics,
-            names: census(model),
-            next_census: Instant::now(),
-            standings: HashMap::new(),
-            tasks: JoinSet::new(),
-            running: HashMap::new(),
-        };
-        let holds = maps.signals().is_leased(Signal::FailoverLease)?;
-        for (node, _) in maps.ejected.entries()?.into_iter().filter(|_| holds) {
-            if ejector.names.contains_key(&node) {
-                ejector.await_return(node, None);
-            }
+        if !config.backend_ejection {
+            backends::take_all_back(maps)?;
         }
-        ejector.publish(model)?;
-        Ok(ejector)
+        let nodes = config
+            .node_ejection
+            .then(|| Nodes::start(maps, directory, metrics.clone()));
+        let backends = config
+            .backend_ejection
+            .then(|| Backends::start(maps, metrics.clone()));
+        Ok(Self {
+            nodes: nodes.transpose()?,
+            backends: backends.transpose()?,
+            departed: Departed::new(metrics.clone()),
+            has_stale_flows: false,
+        })
+    }
+
+    /// Call it before the first sync, once the model is whole.
+    pub fn meet_cluster(&mut self, model: &mut Model) -> Result<()> {
+        (self.nodes.as_mut()).map_or(Ok(()), |nodes| nodes.learn_names(model))
     }
 
     /// Call it every [`POLL_INTERVAL`].
-    pub fn poll(&mut self, model: &mut Model) -> Result<()> {
-        let (now, standings) = (Instant::now(), &self.standings);
-        let patience = |node| match standings.get(&node) {
-            Some(Standing::Trusted { contact, .. } | Standing::Suspected { contact, .. }) => {
-                contact.patience().as_millis() as u32
-            }
-            // This node can't become a suspect, so free its slot for other backends.
-            Some(Standing::Mute { .. } | Standing::Ejected) => 0,
-            None if !self.names.contains_key(&node) => 0,
-            Some(Standing::Unmet) | None => u32::MAX,
-        };
-        let reading = self.handshakes.read(datapath::now(), patience, |node| {
-            matches!(standings.get(&node), Some(Standing::Suspected { .. }))
-        });
-
-        let is_known = reading
-            .in_use
-            .iter()
-            .all(|node| self.names.contains_key(node));
-        let is_due = now >= self.next_census
-            && !(reading.in_use.is_empty() && model.facts().ejected.is_empty());
-        if !is_known || is_due {
-            self.take_census(model)?;
+    pub fn poll(&mut self, model: &mut Model, writer: &mut Writer, maps: &Maps) -> Result<()> {
+        let departures = writer.take_departures();
+        let mut result = Ok(());
+        if let Some(backends) = &mut self.backends {
+            result = (backends.poll(&departures, writer))
+                .map(|moves_udp| self.has_stale_flows |= moves_udp)
+                .context("can't follow the failing backends");
         }
-        for node in reading.in_use {
-            self.meet(node);
+        if let Some(nodes) = &mut self.nodes {
+            self.departed.poll(departures, nodes, model, maps);
         }
-        for node in reading.overdue {
-            self.suspect(node, 1, model);
-        }
-        if !model.facts().ejected.is_empty() {
-            self.signals.lease(Signal::FailoverLease)?;
-        }
-        Ok(())
+        self.with_nodes(model, writer, Nodes::poll).and(result)
     }
 
     /// Resolves when a probing task ends. Pass the result to [`Self::conclude`].
     pub async fn finding(&mut self) -> (NodeId, Finding) {
-        loop {
-            match self.tasks.join_next().await {
-                Some(Ok(finding)) => return finding,
-                Some(Err(_aborted)) => {}
-                None => std::future::pending().await,
-            }
+        match &mut self.nodes {
+            Some(nodes) => nodes.finding().await,
+            None => std::future::pending().await,
         }
     }
 
     pub fn conclude(
         &mut self,
-        (node, finding): (NodeId, Finding),
+        finding: (NodeId, Finding),
         model: &mut Model,
+        writer: &Writer,
     ) -> Result<()> {
-        let (Some(standing), Some(name)) = (
-            self.standings.get(&node).copied(),
-            self.names.get(&node).cloned(),
-        ) else {
+        self.with_nodes(model, writer, |nodes, model| nodes.conclude(finding, model))
+    }
+
+    /// Whether flows must check their backends, once the model's changes are written.
+    pub fn take_stale_flows(&mut self) -> bool {
+        std::mem::take(&mut self.has_stale_flows)
+    }
+
+    fn with_nodes(
+        &mut self,
+        model: &mut Model,
+        writer: &Writer,
+        act: impl FnOnce(&mut Nodes, &mut Model) -> Result<()>,
+    ) -> Result<()> {
+        let Some(nodes) = &mut self.nodes else {
             return Ok(());
         };
-        self.running.remove(&node);
-        let now = Instant::now();
-        match (standing, finding) {
-            (_, Finding::Met(contact)) => {
-                self.metrics.node_checked(if contact.is_some() {
-                    "reachable"
-                } else {
-                    "unreachable"
-                });
-                let met = contact.map_or(
-                    Standing::Mute {
-                        until: now + MUTE_REST,
-                    },
-                    |contact| Standing::Trusted {
-                        contact,
-                        rests_until: now,
-                    },
-                );
-                self.standings.insert(node, met);
-                if matches!(standing, Standing::Ejected) {
-                    tracing::info!(node = %name, "the node answers again, and is taken back");
-                    return self.publish(model);
-                }
-            }
-            // Backends share slots, so one answered slot may be another node's. If as many
-            // were answered as went unanswered, the node is up and only the probe is blocked.
-            (
-                Standing::Suspected {
-                    contact,
-                    overdue_slots,
-                },
-                Finding::Verdict { is_dead },
-            ) if is_dead && self.handshakes.answered(node) < overdue_slots.max(1) => {
-                tracing::warn!(node = %name, "ejected: the node has stopped answering at {}, while others answer", contact.address);
-                self.metrics.ejections.inc();
-                self.await_return(node, Some(contact));
-                // Nodes die together, and a quiet client would find them one by one.
-                for other in self.standings.keys().copied().collect::<Vec<_>>() {
-                    self.suspect(other, 0, model);
-                }
-                return self.publish(model);
-            }
-            (Standing::Suspected { contact, .. }, Finding::Verdict { .. }) => {
-                self.metrics.node_checked("false_alarm");
-                self.standings.insert(
-                    node,
-                    Standing::Trusted {
-                        contact,
-                        rests_until: now + CLEARED_REST,
-                    },
-                );
-            }
-            (_, Finding::Verdict { .. }) => {}
-        }
-        Ok(())
-    }
-
-    fn take_census(&mut self, model: &mut Model) -> Result<()> {
-        self.names = census(model);
-        self.next_census = Instant::now() + CENSUS_INTERVAL;
-        self.standings
-            .retain(|node, _| self.names.contains_key(node));
-        self.running
-            .extract_if(|node, _| !self.names.contains_key(node))
-            .for_each(|(_, task)| task.abort());
-        // The map's order differs on each node, which spreads the choice.
-        let wanted = (2 * SPARE_PEERS)
-            .saturating_sub(self.standings.len())
-            .min(SPARE_PEERS);
-        let spare: Vec<_> = self
-            .names
-            .keys()
-            .copied()
-            .filter(|node| !self.standings.contains_key(node))
-            .take(wanted)
-            .collect();
-        spare.into_iter().for_each(|node| self.meet(node));
-        self.publish(model)
-    }
-
-    fn spawn(
-        &mut self,
-        node: NodeId,
-        standing: Standing,
-        task: impl Future<Output = Finding> + Send + 'static,
-    ) {
-        self.standings.insert(node, standing);
-        self.running
-            .insert(node, self.tasks.spawn(async move { (node, task.await) }));
-    }
-
-    fn meet(&mut self, node: NodeId) {
-        let is_due = match self.standings.get(&node) {
-            None => true,
-            Some(Standing::Mute { until }) => Instant::now() >= *until,
-            Some(_) => false,
-        };
-        if let Some(name) = self.names.get(&node).cloned().filter(|_| is_due) {
-            let directory = self.directory.clone();
-            self.spawn(node, Standing::Unmet, async move {
-                Finding::Met(look_up_and_probe(&directory, &name).await)
-            });
+        let before = model.facts().ejected.clone();
+        act(nodes, model).context("can't follow the other nodes")?;
+        let after = &model.facts().ejected;
+        self.has_stale_flows |= *after != before;
+        let returned =
+            HashSet::from_iter(before.difference(after).map(|name| node_id(name.as_str())));
+        match &mut self.backends {
+            Some(backends) if !returned.is_empty() => Ok(backends.pardon_nodes(&returned, writer)?),
+            _ => Ok(()),
         }
     }
-
-    fn suspect(&mut self, node: NodeId, slots: usize, model: &Model) {
-        match self.standings.get_mut(&node) {
-            Some(Standing::Suspected { overdue_slots, .. }) => *overdue_slots += slots,
-            Some(&mut Standing::Trusted {
-                contact,
-                rests_until,
-            }) => {
-                let peers = self.peers(node, model);
-                self.spawn(
-                    node,
-                    Standing::Suspected {
-                        contact,
-                        overdue_slots: slots,
-                    },
-                    async move {
-                        tokio::time::sleep_until(rests_until.into()).await;
-                        Finding::Verdict {
-                            is_dead: probe::is_dead(contact, peers).await,
-                        }
-                    },
-                );
-            }
-            _ => {}
-        }
-    }
-
-    fn peers(&self, suspect: NodeId, model: &Model) -> Vec<SocketAddr> {
-        let others = self.standings.iter().filter(|(node, _)| **node != suspect);
-        let mut nodes: Vec<_> = others
-            .filter_map(|(_, standing)| match standing {
-                Standing::Trusted { contact, .. } | Standing::Suspected { contact, .. } => {
-                    Some(contact.address)
-                }
-                _ => None,
-            })
-            .collect();
-        fastrand::shuffle(&mut nodes);
-        model
-            .facts()
-            .api_servers
-            .iter()
-            .copied()
-            .chain(nodes.into_iter().take(MOST_PEERS))
-            .collect()
-    }
-
-    fn await_return(&mut self, node: NodeId, contact: Option<Contact>) {
-        let (directory, name) = (self.directory.clone(), self.names[&node].clone());
-        // It may come back at its old address, which needs no API server, or at a new one.
-        let at_old_address = async move {
-            let Some(contact) = contact else {
-                return std::future::pending().await;
-            };
-            // Two answers in a row, so that a flapping node isn't taken back at once.
-            let mut answers = 0;
-            while answers < 2 {
-                sleep(RETURN_INTERVAL).await;
-                answers = if probe::answers(contact).await {
-                    answers + 1
-                } else {
-                    0
-                };
-            }
-            contact
-        };
-        let looked_up = async move {
-            loop {
-                sleep(if contact.is_some() {
-                    CENSUS_INTERVAL
-                } else {
-                    RETURN_INTERVAL
-                })
-                .await;
-                if let Some(found) = look_up_and_probe(&directory, &name).await {
-                    return found;
-                }
-            }
-        };
-        self.spawn(node, Standing::Ejected, async move {
-            Finding::Met(Some(tokio::select! { contact = at_old_address => contact, contact = looked_up => contact }))
-        });
-    }
-
-    /// Tells the kernel and the model which nodes are ejected.
-    fn publish(&mut self, model: &mut Model) -> Result<()> {
-        let is_ejected =
-            |node: &NodeId| matches!(self.standings.get(node), Some(Standing::Ejected));
-        let ejected: HashSet<_> = self
-            .standings
-            .keys()
-            .filter(|node| is_ejected(node))
-            .collect();
-        self.metrics.ejected_nodes.set(ejected.len() as i64);
-        model.set_ejected(
-            ejected
-                .iter()
-                .map(|node| self.names[node].clone())
-                .collect(),
-        );
-        for (node, _) in self
-            .ejected
-            .entries()?
-            .iter()
-            .filter(|(node, _)| !is_ejected(node))
-        {
-            self.ejected.remove(node)?;
-        }
-        for node in ejected {
-            self.ejected.put(node, &1)?;
-            self.signals.lease(Signal::FailoverLease)?;
-        }
-        Ok(())
-    }
-}
-
-async fn look_up_and_probe(directory: &NodeDirectory, name: &NodeName) -> Option<Contact> {
-    probe::first_contact(&directory.addresses(name.as_str()).await.ok()?).await
-}
-
-fn census(model: &Model) -> HashMap<NodeId, NodeName> {
-    model
-        .endpoint_nodes()
-        .filter(|name| **name != model.facts().name)
-        .map(|name| (node_id(name.as_str()), name.clone()))
-        .collect()
 }

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use futures::future::join_all;
 use futures::stream::{FuturesUnordered, StreamExt};
+use proxy_common::node::NodeContact;
 use tokio::net::TcpStream;
 use tokio::time::{Instant, sleep, timeout};
 
@@ -20,12 +21,33 @@ const PROBE_GAP: Duration = Duration::from_millis(50);
 /// Each probe waits at least this long, and four round trips.
 const LEAST_PATIENCE: Duration = Duration::from_millis(150);
 const FIRST_PATIENCE: Duration = Duration::from_millis(1500);
+const CONFIRMING_PROBES: u32 = 3;
 
 /// An address and port of a node that has answered.
 #[derive(Clone, Copy, Debug)]
 pub struct Contact {
     pub address: SocketAddr,
     pub round_trip: Duration,
+}
+
+impl From<NodeContact> for Contact {
+    fn from(stored: NodeContact) -> Self {
+        Self {
+            address: SocketAddr::new(stored.address.into(), stored.port),
+            round_trip: Duration::from_micros(stored.round_trip_micros.into()),
+        }
+    }
+}
+
+impl From<Contact> for NodeContact {
+    fn from(contact: Contact) -> Self {
+        Self {
+            address: contact.address.ip().into(),
+            round_trip_micros: contact.round_trip.as_micros() as u32,
+            port: contact.address.port(),
+            _pad: [0; 2],
+        }
+    }
 }
 
 impl Contact {
@@ -56,12 +78,26 @@ async fn probe_once(address: SocketAddr, patience: Duration) -> Option<Contact> 
 pub async fn first_contact(ips: &[IpAddr]) -> Option<Contact> {
     for port in PORTS {
         for ip in ips {
-            if let Some(contact) = probe_once(SocketAddr::new(*ip, port), FIRST_PATIENCE).await {
+            if let Some(contact) = measure(SocketAddr::new(*ip, port)).await {
                 return Some(contact);
             }
         }
     }
     None
+}
+
+/// A slow answer may have waited for a retransmit, or for the node to come back. Its time would
+/// put off every later ejection, so further probes have to confirm it.
+async fn measure(address: SocketAddr) -> Option<Contact> {
+    let mut contact = probe_once(address, FIRST_PATIENCE).await?;
+    for _ in 0..CONFIRMING_PROBES {
+        if contact.patience() > LEAST_PATIENCE
+            && let Some(again) = probe_once(address, FIRST_PATIENCE).await
+        {
+            contact.round_trip = contact.round_trip.min(again.round_trip);
+        }
+    }
+    Some(contact)
 }
 
 pub async fn answers(contact: Contact) -> bool {
@@ -125,4 +161,33 @@ fn is_elsewhere(address: SocketAddr) -> bool {
         socket.local_addr()
     };
     source().is_ok_and(|source| source.ip() != address.ip() && !source.ip().is_loopback())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::{Ipv4Addr, TcpStream};
+
+    use tokio::net::TcpSocket;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_retransmit_is_not_taken_for_the_round_trip() {
+        const RETRANSMIT: Duration = Duration::from_millis(900);
+        let socket = TcpSocket::new_v4().unwrap();
+        socket.bind((Ipv4Addr::LOCALHOST, 0).into()).unwrap();
+        let listener = socket.listen(0).unwrap();
+        let address = listener.local_addr().unwrap();
+        // It fills the queue, so the first SYN is lost.
+        let _waiting = TcpStream::connect(address).unwrap();
+        let recover = async {
+            sleep(PROBE_GAP).await;
+            socket2::SockRef::from(&listener).listen(16).unwrap();
+        };
+
+        let started = Instant::now();
+        let contact = tokio::join!(measure(address), recover).0.unwrap();
+        assert!(started.elapsed() > RETRANSMIT, "no SYN was lost");
+        assert!(contact.round_trip < RETRANSMIT, "{contact:?}");
+    }
 }

@@ -3,7 +3,10 @@
 use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 
-use crate::model::{Endpoint, Family, Name, NodeFacts, NodeName, ServicePort, Slice};
+use crate::model::{Endpoint, Family, Name, NodeFacts, NodeName, Protocol, Slice, SplitTarget};
+
+/// A port's name and protocol, by which slices list it.
+pub(super) type PortId<'a> = (&'a Name, Protocol);
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Backend {
@@ -22,6 +25,8 @@ pub struct Backend {
 pub struct EndpointExplanation {
     pub address: SocketAddr,
     pub node: Option<NodeName>,
+    /// The target of the split that it belongs to, unless it is the Service's own.
+    pub target: Option<SplitTarget>,
     pub cluster_set: Verdict,
     pub local_set: Verdict,
 }
@@ -144,12 +149,7 @@ pub(super) struct Selection<'a> {
 }
 
 impl<'a> Selection<'a> {
-    pub fn new(
-        port: &ServicePort,
-        family: Family,
-        slices: &'a [Slice],
-        facts: &'a NodeFacts,
-    ) -> Self {
+    pub fn new(port: PortId, family: Family, slices: &'a [Slice], facts: &'a NodeFacts) -> Self {
         let candidates = candidates(port, family, slices, facts);
         let ejects = candidates.iter().any(|c| c.is_usable() && !c.on_dead_node);
         let local_ready = candidates.iter().any(|c| c.local && c.endpoint.ready);
@@ -163,6 +163,33 @@ impl<'a> Selection<'a> {
             candidates,
             ejects,
         }
+    }
+
+    /// For the target of a split. It has no last resorts, since it can give its share back.
+    pub fn of_target(
+        port: PortId,
+        family: Family,
+        slices: &'a [Slice],
+        facts: &'a NodeFacts,
+    ) -> Self {
+        let candidates = candidates(port, family, slices, facts);
+        Self {
+            cluster_tier: match cluster_tier(&candidates, facts, true) {
+                Tier::Draining => Tier::Ready,
+                tier => tier,
+            },
+            local_tier: Tier::Ready,
+            candidates,
+            ejects: true,
+        }
+    }
+
+    /// So that every node has the same set.
+    pub fn without_hints(mut self) -> Self {
+        if let Tier::ReadyForNode(_) | Tier::ReadyForZone(_) = self.cluster_tier {
+            self.cluster_tier = Tier::Ready;
+        }
+        self
     }
 
     pub fn has_endpoints(&self) -> bool {
@@ -193,6 +220,7 @@ impl<'a> Selection<'a> {
         let explain = |candidate: &Candidate| EndpointExplanation {
             address: candidate.address(),
             node: candidate.endpoint.node.clone(),
+            target: None,
             cluster_set: self.cluster_verdict(candidate),
             local_set: self.local_verdict(candidate),
         };
@@ -222,7 +250,7 @@ impl<'a> Selection<'a> {
 
 /// The port's endpoints from all slices, sorted, with one copy of each address.
 fn candidates<'a>(
-    port: &ServicePort,
+    port: PortId,
     family: Family,
     slices: &'a [Slice],
     facts: &NodeFacts,
@@ -231,11 +259,7 @@ fn candidates<'a>(
     let mut candidates =
         Vec::with_capacity(slices.clone().map(|slice| slice.endpoints.len()).sum());
     for slice in slices {
-        for target in slice
-            .ports
-            .iter()
-            .filter(|p| p.name == port.name && p.protocol == port.protocol)
-        {
+        for target in slice.ports.iter().filter(|p| (&p.name, p.protocol) == port) {
             candidates.extend(slice.endpoints.iter().map(|endpoint| {
                 let node = endpoint.node.as_ref();
                 let local = node == Some(&facts.name);

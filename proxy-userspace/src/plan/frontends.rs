@@ -4,7 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use ipnet::IpNet;
 
-use super::{FrontendKind, Notice};
+use super::{FrontendKind, Notice, direct_return};
 use crate::model::{Family, NodeFacts, Policy, Protocol, Service, ServicePort};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -16,6 +16,8 @@ pub struct Frontend {
     pub policy: Policy,
     /// The clients that may connect. `None` admits all.
     pub source_ranges: Option<Vec<IpNet>>,
+    /// Outside clients' packets go to their backend's node unchanged.
+    pub is_direct_return: bool,
 }
 
 /// A Service with the external addresses that it may have.
@@ -79,7 +81,10 @@ impl<'a> Addresses<'a> {
             if port.protocol == Protocol::Tcp && self.facts.api_servers.contains(&address) {
                 notices.push(Notice::CapturesApiServer(address));
             } else {
-                frontends.push(self.frontend(kind, address));
+                frontends.push(Frontend {
+                    is_direct_return: direct_return::applies(self.service, port.protocol),
+                    ..self.frontend(kind, address)
+                });
             }
         }
         frontends
@@ -99,6 +104,7 @@ impl<'a> Addresses<'a> {
             address,
             policy,
             source_ranges,
+            is_direct_return: false,
         }
     }
 

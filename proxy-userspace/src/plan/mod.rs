@@ -1,9 +1,13 @@
 //! kube-proxy's rules, as a pure function from one Service, its slices and the node's facts to
 //! frontends and backends.
 
+mod amendment;
 mod backends;
+mod direct_return;
 mod frontends;
 mod notice;
+mod records;
+mod split;
 #[cfg(test)]
 mod tests;
 
@@ -12,64 +16,41 @@ use std::net::IpAddr;
 pub use proxy_common::service::{FrontendKind, Scheduler};
 
 pub use crate::model::{Family, NodeFacts, PerFamily, Policy, Protocol};
-use crate::model::{Model, Name, Service, ServiceKey, ServicePort, Slice};
+use crate::model::{Model, Service, ServiceKey, ServicePort, Slice};
+pub use amendment::{Amendment, amendment};
 use backends::Selection;
 pub use backends::{Backend, EndpointExplanation, Verdict};
 use frontends::Addresses;
 pub use frontends::Frontend;
 pub use notice::Notice;
-
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct ServicePlan {
-    /// Kept apart from the ports, so that undefined ports can be refused.
-    pub cluster_ips: Vec<IpAddr>,
-    pub ports: Vec<PortPlan>,
-    pub health_check: Option<HealthCheck>,
-    pub notices: Vec<Notice>,
-}
-
-/// One Service port in one family. Its frontends share backends and session affinity.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct PortPlan {
-    pub name: Name,
-    pub protocol: Protocol,
-    pub family: Family,
-    /// The ClusterIP comes first. No address appears twice.
-    pub frontends: Vec<Frontend>,
-    /// Every endpoint that is serving or in a set, once, sorted by address.
-    pub backends: Vec<Backend>,
-    /// Whether any node has a usable endpoint. An empty set drops if so, and rejects if not.
-    pub has_endpoints: bool,
-    pub affinity_seconds: Option<u32>,
-    pub scheduler: Scheduler,
-    /// The socket and tc paths must leave this port to conntrack.
-    pub conntrack_only: bool,
-}
-
-/// A `healthCheckNodePort`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct HealthCheck {
-    pub port: u16,
-    /// Distinct ready addresses on this node, for the families that the Service has.
-    pub local_ready: PerFamily<Option<u32>>,
-}
-
-/// Why each endpoint of one [`PortPlan`] is in or out.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct PortExplanation {
-    pub name: Name,
-    pub protocol: Protocol,
-    pub family: Family,
-    pub endpoints: Vec<EndpointExplanation>,
-}
+pub use records::{Care, HealthCheck, PortExplanation, PortPlan, ServicePlan, Target};
 
 /// The plan of a Service in the model, or `None` if there is no such Service.
 pub fn plan_of(model: &Model, key: &ServiceKey) -> Option<ServicePlan> {
-    model
-        .get(key)
-        .map(|(service, slices)| plan(service, slices, model.facts()))
+    plan_with(model, key, model.facts())
 }
 
+/// The same, with other facts than the model's.
+pub fn plan_with(model: &Model, key: &ServiceKey, facts: &NodeFacts) -> Option<ServicePlan> {
+    let (service, slices) = model.get(key)?;
+    let mut plan = plan(service, slices, facts);
+    split::add_targets(&mut plan, &split::targets(model, key, service), facts);
+    Some(plan)
+}
+
+/// The reasons behind [`plan_of`]'s sets. A port's own endpoints come before its targets'.
+pub fn explain_of(model: &Model, key: &ServiceKey) -> Option<Vec<PortExplanation>> {
+    let (service, slices) = model.get(key)?;
+    let mut ports = explain(service, slices, model.facts());
+    split::explain_targets(
+        &mut ports,
+        &split::targets(model, key, service),
+        model.facts(),
+    );
+    Some(ports)
+}
+
+/// It leaves out the Service's split, which needs other Services.
 pub fn plan(service: &Service, slices: &[Slice], facts: &NodeFacts) -> ServicePlan {
     let mut notices: Vec<_> = service
         .invalid
@@ -79,12 +60,14 @@ pub fn plan(service: &Service, slices: &[Slice], facts: &NodeFacts) -> ServicePl
         .collect();
     let conntrack_only = conntrack_only(service, &mut notices);
     let scheduler = scheduler(service, facts, &mut notices);
+    let care = care(service, scheduler, facts, &mut notices);
+    notices.extend(direct_return::obstacle(service).map(Notice::NoDirectReturn));
     let addresses = Addresses::admit(service, facts, &mut notices);
 
     let ports = proxied_ports(service)
         .map(|(cluster_ip, port)| {
             let family = Family::of(cluster_ip);
-            let selection = Selection::new(port, family, slices, facts);
+            let selection = selection(service, port, family, slices, facts);
             PortPlan {
                 name: port.name.clone(),
                 protocol: port.protocol,
@@ -95,6 +78,8 @@ pub fn plan(service: &Service, slices: &[Slice], facts: &NodeFacts) -> ServicePl
                 affinity_seconds: service.affinity_seconds,
                 scheduler,
                 conntrack_only,
+                care,
+                split: Vec::new(),
             }
         })
         .collect();
@@ -112,7 +97,7 @@ pub fn explain(service: &Service, slices: &[Slice], facts: &NodeFacts) -> Vec<Po
     proxied_ports(service)
         .map(|(cluster_ip, port)| {
             let family = Family::of(cluster_ip);
-            let endpoints = Selection::new(port, family, slices, facts).explain();
+            let endpoints = selection(service, port, family, slices, facts).explain();
             PortExplanation {
                 name: port.name.clone(),
                 protocol: port.protocol,
@@ -121,6 +106,21 @@ pub fn explain(service: &Service, slices: &[Slice], facts: &NodeFacts) -> Vec<Po
             }
         })
         .collect()
+}
+
+fn selection<'a>(
+    service: &Service,
+    port: &ServicePort,
+    family: Family,
+    slices: &'a [Slice],
+    facts: &'a NodeFacts,
+) -> Selection<'a> {
+    let selection = Selection::new((&port.name, port.protocol), family, slices, facts);
+    if direct_return::applies(service, port.protocol) {
+        selection.without_hints()
+    } else {
+        selection
+    }
 }
 
 /// A family without a ClusterIP has no frontend of any kind.
@@ -154,6 +154,28 @@ fn scheduler(service: &Service, facts: &NodeFacts, notices: &mut Vec<Notice>) ->
         });
         fallback
     })
+}
+
+fn care(
+    service: &Service,
+    scheduler: Scheduler,
+    facts: &NodeFacts,
+    notices: &mut Vec<Notice>,
+) -> Care {
+    let mut care = Care {
+        retries: facts.default_retries,
+        ejects: facts.ejects_backends,
+        slow_start: None,
+    };
+    if let Some(steering) = &service.steering {
+        notices.extend(steering.bad.iter().cloned().map(Notice::BadAnnotation));
+        care.retries = steering.connect_retries.unwrap_or(care.retries);
+        care.slow_start = steering.slow_start;
+        if care.slow_start.take_if(|_| scheduler.is_hashed()).is_some() {
+            notices.push(Notice::NoSlowStart(scheduler));
+        }
+    }
+    care
 }
 
 fn health_check(service: &Service, slices: &[Slice], facts: &NodeFacts) -> Option<HealthCheck> {

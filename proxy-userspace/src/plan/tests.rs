@@ -1,4 +1,5 @@
 use super::*;
+use crate::model::Name;
 use crate::model::samples::{facts, list, service, slice};
 
 /// The last octets of the backends that pass `test`.

@@ -3,6 +3,7 @@
 use serde::{Deserialize, Deserializer};
 
 use super::schema::{self, AddressType, Affinity, ServiceType, Text};
+use super::steering;
 use crate::model::{
     Endpoint, Event, Family, Hints, InvalidValue, Name, Node, Object, ObjectId, ObjectKey,
     PerFamily, Policy, Protocol, Resource, Service, ServicePort, Slice, SlicePort, parse_cidr,
@@ -38,7 +39,7 @@ pub fn object_id(resource: Resource, identity: &schema::Identity) -> Option<Obje
     Some(match resource {
         Resource::Services => ObjectId::Service(key(&identity.namespace, name)),
         Resource::Slices => ObjectId::Slice(key(&identity.namespace, name)),
-        Resource::Node => ObjectId::Node,
+        Resource::Node => ObjectId::Node(name.clone()),
         Resource::ServiceCidrs => ObjectId::ServiceCidr(name.clone()),
     })
 }
@@ -138,6 +139,7 @@ fn service(
         health_check_port: spec
             .health_check_node_port
             .filter(|&port| port != 0 && checks_health),
+        steering: steering::read(&key.name, &metadata.annotations),
         scheduler: not_empty(metadata.annotations.scheduler),
         datapath: not_empty(metadata.annotations.datapath),
         is_labelled_headless: metadata.labels.headless,
@@ -221,6 +223,9 @@ fn endpoint(
     Some(Endpoint {
         ip,
         node: not_empty(endpoint.node_name),
+        pod: (endpoint.target_ref)
+            .filter(|target| target.kind.as_ref().is_none_or(|kind| kind.0 == "Pod"))
+            .and_then(|target| Some(target.name?.0.into())),
         ready: endpoint.conditions.ready.unwrap_or(true),
         serving: endpoint.conditions.serving.unwrap_or(true),
         terminating: endpoint.conditions.terminating.unwrap_or(false),
@@ -265,6 +270,7 @@ fn node(
         .map(String::as_str)
         .filter(|cidr| !cidr.is_empty());
     let node = Node {
+        name: metadata.name.clone(),
         zone: not_empty(metadata.labels.zone),
         primary_ips: PerFamily::first_of(ips),
         pod_cidrs: parse_all("podCIDR", pod_cidrs, parse_cidr, &mut flaws),
@@ -484,6 +490,7 @@ status:
   - {type: ExternalIP, address: '2001:db8::1'}
   - {type: InternalIP, address: 172.16.0.1}";
         let expected = Node {
+            name: "here".into(),
             zone: Some("a".into()),
             primary_ips: PerFamily::first_of(list("172.16.0.1 2001:db8::1")),
             pod_cidrs: list("10.244.1.0/24").into(),

@@ -4,19 +4,20 @@ mod api;
 mod decode;
 mod manifests;
 mod schema;
+mod steering;
 
 use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, watch};
 
-pub use self::api::Requests;
+pub use self::api::{Requests, Warning};
 pub use self::manifests::manifest_warnings;
 use crate::config::{Config, SourceConfig};
 use crate::metrics::Metrics;
-use crate::model::{Event, Model, Name};
+use crate::model::{Event, Model, Name, NodeAddresses};
 
 /// A source waits for the agent when this many events are unread, which bounds its memory.
 const QUEUE_LENGTH: usize = 1024;
@@ -25,6 +26,16 @@ pub struct Source {
     /// Dropping it stops the source.
     pub events: mpsc::Receiver<Event>,
     pub nodes: NodeDirectory,
+}
+
+impl Source {
+    /// Posts what it is sent as Events. Manifests have nowhere to post them.
+    pub fn warnings(&self, node_name: &str) -> Option<mpsc::Sender<Warning>> {
+        match &self.nodes.0 {
+            Directory::Api(cluster) => Some(api::keep_posting(cluster, node_name)),
+            Directory::Manifests(_) => None,
+        }
+    }
 }
 
 /// Looks up other nodes on demand: watching them all would cost every node a copy of every Node.
@@ -38,6 +49,18 @@ enum Directory {
 }
 
 impl NodeDirectory {
+    /// Watches them all after all, until the receiver is dropped. Its first change is the first list.
+    pub fn follow_all(&self) -> watch::Receiver<NodeAddresses> {
+        match &self.0 {
+            Directory::Api(cluster) => api::follow_nodes(cluster),
+            Directory::Manifests(nodes) => {
+                let mut nodes = nodes.clone();
+                nodes.mark_changed();
+                nodes
+            }
+        }
+    }
+
     /// A node's primary IP in each family, or none if there is no such node. Each call may be a
     /// request to the API server, so ask before the answer is urgent, and keep it.
     pub async fn addresses(&self, name: &str) -> Result<Vec<IpAddr>> {

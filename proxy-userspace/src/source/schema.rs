@@ -77,6 +77,15 @@ fn is_present<'de, D: Deserializer<'de>>(deserializer: D) -> Result<bool, D::Err
     serde::de::IgnoredAny::deserialize(deserializer).map(|_| true)
 }
 
+/// A manifest may leave a number unquoted, which must not cost the Service its traffic.
+fn any_as_text<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Name>, D::Error> {
+    let text = |value| match value {
+        serde_json::Value::String(text) => Name::new(&text),
+        other => Name::new(&other.to_string()),
+    };
+    Ok(Option::deserialize(deserializer)?.map(text))
+}
+
 #[derive(Default, Deserialize)]
 #[serde(expecting = "a mapping")]
 pub struct Annotations<'a> {
@@ -84,6 +93,26 @@ pub struct Annotations<'a> {
     pub scheduler: Option<Name>,
     #[serde(rename = "ebpf-proxy/datapath")]
     pub datapath: Option<Name>,
+    #[serde(
+        default,
+        deserialize_with = "any_as_text",
+        rename = "ebpf-proxy/connect-retries"
+    )]
+    pub connect_retries: Option<Name>,
+    #[serde(
+        default,
+        deserialize_with = "any_as_text",
+        rename = "ebpf-proxy/slow-start"
+    )]
+    pub slow_start: Option<Name>,
+    #[serde(default, deserialize_with = "any_as_text", rename = "ebpf-proxy/split")]
+    pub split: Option<Name>,
+    #[serde(
+        default,
+        deserialize_with = "any_as_text",
+        rename = "ebpf-proxy/forwarding"
+    )]
+    pub forwarding: Option<Name>,
     #[serde(borrow, rename = "endpoints.kubernetes.io/last-change-trigger-time")]
     pub trigger_time: Option<Text<'a>>,
 }
@@ -242,6 +271,17 @@ pub struct Endpoint<'a> {
     pub conditions: Conditions,
     pub node_name: Option<Name>,
     pub hints: Option<Hints>,
+    #[serde(borrow)]
+    pub target_ref: Option<Reference<'a>>,
+}
+
+#[derive(Deserialize)]
+#[serde(expecting = "a mapping")]
+pub struct Reference<'a> {
+    #[serde(borrow)]
+    pub kind: Option<Text<'a>>,
+    #[serde(borrow)]
+    pub name: Option<Text<'a>>,
 }
 
 #[derive(Default, Deserialize)]

@@ -2,17 +2,23 @@
 
 use std::process::Command;
 
-use aya_obj::generated::bpf_map_type::BPF_MAP_TYPE_ARRAY;
-use proxy_common::service::NodeId;
+use aya_obj::generated::bpf_map_type::{BPF_MAP_TYPE_ARRAY, BPF_MAP_TYPE_HASH};
+use proxy_userspace::datapath::sys::Access;
 use proxy_userspace::plan::Scheduler;
 use serde_json::{Value, json};
 
 use crate::rig::*;
 
 /// A ring buffer has no types, and socket storage no keys to list.
-const UNLISTED: [&str; 2] = ["trace", "peers"];
+const UNLISTED: [&str; 4] = ["trace", "failures", "fast_offers", "peers"];
 /// Arrays of plain numbers.
-const PLAIN: [&str; 4] = ["layout", "prefilter", "conntrack_flows", "outcomes"];
+const PLAIN: [&str; 5] = [
+    "layout",
+    "prefilter",
+    "conntrack_flows",
+    "opening_states",
+    "outcomes",
+];
 
 #[test]
 fn bpftool_shows_named_fields_and_ordinary_ports() {
@@ -25,11 +31,18 @@ fn bpftool_shows_named_fields_and_ordinary_ports() {
             ..Service::of(net, 1)
         });
         Connection::open(node, Kind::Tcp, net.pod(40_000), net.cluster_ip());
-        let (maps, stranger) = (node.maps(), NodeId { id: 77 });
-        maps.ejected.put(&stranger, &1).unwrap();
-        maps.node_addrs
-            .put(&net.node(0).ip().into(), &Default::default())
-            .unwrap();
+        let maps = node.maps();
+        let tables = maps
+            .named()
+            .filter(|(_, map)| map.kind == BPF_MAP_TYPE_HASH as u32);
+        for (name, table) in tables {
+            let mut is_empty = true;
+            table.scan(|_, _| is_empty = false).unwrap();
+            if is_empty {
+                let (key, value) = (vec![0; table.key_size], vec![0; table.value_size]);
+                table.put_as(Access::Plain, &key, &value).expect(name);
+            }
+        }
         pins.restore(maps).unwrap();
 
         for (name, map) in maps.named().filter(|(name, _)| !UNLISTED.contains(name)) {

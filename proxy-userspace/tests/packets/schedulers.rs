@@ -5,7 +5,6 @@ use std::net::SocketAddr;
 
 use proxy_common::hashing;
 use proxy_common::node::Signal;
-use proxy_userspace::datapath::writer::node_id;
 use proxy_userspace::plan::Scheduler;
 
 use crate::rig::*;
@@ -186,7 +185,7 @@ fn affinity_holds_until_it_expires_or_its_backend_goes() {
         }
         let second = one_backend(node, 41_000);
         assert_ne!(second, first);
-        node.maps().sweep_affinity().unwrap();
+        node.maps().sweep().unwrap();
         assert_eq!(node.maps().affinity.entries().unwrap().len(), 1);
 
         service.backends.retain(|backend| *backend != second);
@@ -211,25 +210,22 @@ fn a_client_has_one_affinity_on_both_paths() {
 }
 
 #[test]
-fn an_ejection_moves_udp_and_unanswered_syns_and_ends_with_its_lease() {
+fn an_ejection_moves_udp_and_ends_with_its_lease() {
     each_family(|node, net| {
         let (dead, alive) = (net.backend(1), net.backend(2));
         node.serve(&Service::of(net, 1));
         let established = Connection::open(node, Kind::Tcp, net.pod(40_000), net.cluster_ip());
         let udp = Connection::open(node, Kind::Udp, net.pod(40_000), net.cluster_ip());
-        let waiting = Connection::begin(node, Kind::Tcp, net.pod(40_001), net.cluster_ip());
 
         node.serve(&Service {
             scheduler: Scheduler::RoundRobin,
             ejected: Some(dead),
             ..Service::of(net, 2)
         });
-        let (maps, id) = (node.maps(), node_id(&dead.to_string()));
+        let maps = node.maps();
         let next_two = |port| [port, port + 1].map(|port| choose(node, net, net.pod(port)));
         node.age(1);
-        maps.ejected.put(&id, &1).unwrap();
         maps.signals().lease(Signal::FailoverLease).unwrap();
-        assert_eq!(node.translate(&waiting.original).to, alive);
         assert_eq!(node.translate(&udp.original).to, alive);
         assert_eq!(next_two(41_000), [alive; 2]);
         established.assert_works(node);

@@ -1,4 +1,4 @@
-//! The static binary for one architecture.
+//! A static binary for one architecture.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -12,9 +12,23 @@ use crate::progress::announce;
 use crate::tools::catalog::Catalog;
 use crate::workspace::Workspace;
 
-pub const PACKAGE: &str = "proxy-userspace";
+#[derive(Clone, Copy, PartialEq)]
+pub struct Program {
+    pub package: &'static str,
+    pub name: &'static str,
+}
+
+pub const AGENT: Program = Program {
+    package: "proxy-userspace",
+    name: "ebpf-proxy",
+};
+pub const PLUGIN: Program = Program {
+    package: "proxy-console",
+    name: "kubectl-ebpf_proxy",
+};
 
 pub struct Binary {
+    pub program: Program,
     pub arch: Arch,
     pub path: PathBuf,
     pub glibc: Glibc,
@@ -30,7 +44,7 @@ pub struct Glibc {
 }
 
 impl Binary {
-    pub fn build(workspace: &Workspace, arch: Arch) -> Result<Self> {
+    pub fn build(workspace: &Workspace, program: Program, arch: Arch) -> Result<Self> {
         workspace.kernel_programs()?;
         cross::prepare(arch)?;
         let mut cargo = workspace.cargo("rustc");
@@ -39,7 +53,7 @@ impl Binary {
         cargo
             .env("CARGO_ENCODED_RUSTFLAGS", "-Ctarget-feature=+crt-static")
             .args(["--locked", "--profile", "dist"])
-            .args(["--package", PACKAGE, "--bin", "ebpf-proxy", "--"]);
+            .args(["--package", program.package, "--bin", program.name, "--"]);
 
         let glibc = if arch.is_native() {
             Glibc::read(&cross::c_library(arch, "libc.so.6")?)?
@@ -52,14 +66,15 @@ impl Binary {
         // Cargo doesn't watch the C library, but it links again when an argument changes.
         cargo.arg(format!("--cfg=glibc={:?}", glibc.version));
 
-        announce(&format!("Building a static ebpf-proxy for {arch}"));
+        announce(&format!("Building a static {} for {arch}", program.name));
         process::run(&mut cargo)?;
         let target_dir = workspace.target_dir.join(arch.rust_target());
-        let path = target_dir.join("dist/ebpf-proxy");
+        let path = target_dir.join("dist").join(program.name);
         // GCC keeps it in a folder that is named after its version.
         let libgcc = cross::c_library(arch, "libgcc.a")?;
         let libgcc = libgcc.iter().nth_back(1).context("libgcc has no folder")?;
         Ok(Self {
+            program,
             arch,
             path,
             glibc,

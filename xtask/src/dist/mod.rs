@@ -13,7 +13,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 
-use self::binary::Binary;
+use self::binary::{AGENT, Binary, PLUGIN};
 use self::image::Image;
 use crate::arch::Arch;
 use crate::digest::sha256_of_file;
@@ -30,17 +30,21 @@ pub fn run(workspace: &Workspace, args: &[String]) -> Result<()> {
         [flag, arch] if flag == "--arch" => vec![arch.parse()?],
         _ => bail!("`cargo xtask dist` takes only --arch amd64 or --arch arm64"),
     };
-    let build = |arch| Binary::build(workspace, arch);
+    let build = |arch| {
+        [AGENT, PLUGIN]
+            .into_iter()
+            .map(move |program| Binary::build(workspace, program, arch))
+    };
     let binaries: Vec<_> = architectures
         .into_iter()
-        .map(build)
+        .flat_map(build)
         .collect::<Result<_>>()?;
     package(workspace, &binaries, &workspace.target_dir.join("package"))
 }
 
 /// Builds an image for this machine alone, and returns its path. A release stays as it is.
 pub fn build(workspace: &Workspace) -> Result<PathBuf> {
-    let binary = Binary::build(workspace, Arch::native()?)?;
+    let binary = Binary::build(workspace, AGENT, Arch::native()?)?;
     let archive = binary.path.with_file_name(IMAGE);
     pack_image(workspace, &[binary], &archive)?;
     Ok(archive)
@@ -48,7 +52,12 @@ pub fn build(workspace: &Workspace) -> Result<PathBuf> {
 
 /// Builds the binary for this machine, and returns its path.
 pub fn build_static(workspace: &Workspace) -> Result<PathBuf> {
-    Ok(Binary::build(workspace, Arch::native()?)?.path)
+    Ok(Binary::build(workspace, AGENT, Arch::native()?)?.path)
+}
+
+/// Builds the kubectl plugin for this machine, and returns its path.
+pub fn build_plugin(workspace: &Workspace) -> Result<PathBuf> {
+    Ok(Binary::build(workspace, PLUGIN, Arch::native()?)?.path)
 }
 
 fn package(workspace: &Workspace, binaries: &[Binary], dir: &Path) -> Result<()> {
@@ -57,10 +66,10 @@ fn package(workspace: &Workspace, binaries: &[Binary], dir: &Path) -> Result<()>
     }
     fs::create_dir_all(dir)?;
     for binary in binaries {
-        let name = format!("ebpf-proxy-linux-{}", binary.arch);
+        let name = format!("{}-linux-{}", binary.program.name, binary.arch);
         fs::copy(&binary.path, dir.join(&name))?;
         if binary.arch.is_native() {
-            fs::copy(&binary.path, dir.join("ebpf-proxy"))?;
+            fs::copy(&binary.path, dir.join(binary.program.name))?;
         }
         let sbom = sbom::describe(workspace, binary)?;
         fs::write(dir.join(name + ".cdx.json"), format!("{sbom:#}\n"))?;
@@ -73,9 +82,11 @@ fn package(workspace: &Workspace, binaries: &[Binary], dir: &Path) -> Result<()>
 fn pack_image(workspace: &Workspace, binaries: &[Binary], archive: &Path) -> Result<()> {
     announce(&format!("Packing the image {}", image::NAME));
     let variant = |binary: &Binary| (binary.arch, Image::of_agent(&binary.path, &workspace.root));
-    image::write_variants(&Vec::from_iter(binaries.iter().map(variant)), archive)?;
+    let agents = binaries.iter().filter(|binary| binary.program == AGENT);
+    let variants = Vec::from_iter(agents.map(variant));
+    image::write_variants(&variants, archive)?;
     let size = archive.metadata()?.len();
-    let limit = IMAGE_SIZE_LIMIT * binaries.len() as u64;
+    let limit = IMAGE_SIZE_LIMIT * variants.len() as u64;
     ensure!(
         size < limit,
         "the image has grown to {size} bytes, past its limit of {limit}"

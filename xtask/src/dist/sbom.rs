@@ -5,32 +5,31 @@ use anyhow::Result;
 use serde_json::{Value, json};
 use toolchain::{BPF_PACKAGE, BPF_TARGET};
 
-use super::binary::{Binary, PACKAGE};
+use super::binary::{AGENT, Binary};
 use super::crates::{Crate, Crates};
 use crate::digest::sha256_of_file;
 use crate::workspace::Workspace;
 
-const ROOT: &str = "ebpf-proxy";
-
 pub fn describe(workspace: &Workspace, binary: &Binary) -> Result<Value> {
-    let mut crates = Crates::default();
-    let mut parts: Vec<Value> = vec![
-        (crates.add(workspace, PACKAGE, &binary.arch.rust_target())?).into(),
-        crates.add(workspace, BPF_PACKAGE, BPF_TARGET)?.into(),
-    ];
+    let (mut crates, program) = (Crates::default(), binary.program);
+    let mut parts: Vec<Value> =
+        vec![(crates.add(workspace, program.package, &binary.arch.rust_target())?).into()];
+    if program == AGENT {
+        parts.push(crates.add(workspace, BPF_PACKAGE, BPF_TARGET)?.into());
+    }
     let mut components = Vec::from(runtime_libraries(binary)?);
     parts.extend(components.iter().map(|it| it["bom-ref"].clone()));
 
-    let mut dependencies = vec![json!({"ref": ROOT, "dependsOn": parts})];
+    let mut dependencies = vec![json!({"ref": program.name, "dependsOn": parts})];
     for (key, it) in &crates.0 {
         components.push(crate_component(it));
         dependencies.push(json!({"ref": key, "dependsOn": it.dependencies}));
     }
 
     let (version, licence) = (env!("CARGO_PKG_VERSION"), env!("CARGO_PKG_LICENSE"));
-    let mut root = library(ROOT, version, licence);
+    let mut root = library(program.name, version, licence);
     root["type"] = "application".into();
-    root["bom-ref"] = ROOT.into();
+    root["bom-ref"] = program.name.into();
     root["hashes"] = hashes(&sha256_of_file(&binary.path)?);
     root["properties"] = json!([
         {"name": "cdx:rustc:sbom:target:triple", "value": binary.arch.rust_target()},

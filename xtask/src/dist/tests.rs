@@ -23,8 +23,11 @@ impl Package {
     fn of(architectures: &[Arch]) -> Result<Self> {
         let scratch = tempfile::tempdir()?;
         let mut binaries = Vec::new();
-        for &arch in architectures {
-            let path = scratch.path().join(arch.name());
+        for (arch, program) in architectures
+            .iter()
+            .flat_map(|arch| [(*arch, AGENT), (*arch, PLUGIN)])
+        {
+            let path = scratch.path().join(format!("{}-{arch}", program.name));
             fs::write(&path, format!("#!/bin/sh\necho {arch}\n"))?;
             let glibc = Glibc {
                 version: "2.36-9+deb12u10".to_owned(),
@@ -32,6 +35,7 @@ impl Package {
             };
             let libgcc = "12".to_owned();
             binaries.push(Binary {
+                program,
                 arch,
                 path,
                 glibc,
@@ -74,6 +78,11 @@ fn the_checksums_cover_every_file() -> Result<()> {
         "ebpf-proxy-linux-amd64.cdx.json",
         "ebpf-proxy-linux-arm64",
         "ebpf-proxy-linux-arm64.cdx.json",
+        "kubectl-ebpf_proxy",
+        "kubectl-ebpf_proxy-linux-amd64",
+        "kubectl-ebpf_proxy-linux-amd64.cdx.json",
+        "kubectl-ebpf_proxy-linux-arm64",
+        "kubectl-ebpf_proxy-linux-arm64.cdx.json",
     ];
     assert_eq!(package.checked_files()?, expected);
     assert_eq!(fs::read_dir(&package.dir)?.count(), expected.len() + 1);

@@ -11,7 +11,11 @@ use toolchain::process::{capture, which};
 use crate::progress::announce;
 
 /// Packages that come with a service, and its name. The lab runs its own copies.
-const SERVICES: [(&str, &str); 2] = [("etcd-server", "etcd"), ("nginx-light", "nginx")];
+const SERVICES: [(&str, &str); 3] = [
+    ("etcd-server", "etcd"),
+    ("redis-server", "redis-server"),
+    ("nginx-light", "nginx"),
+];
 
 pub fn is_available() -> bool {
     which("apt-get").is_some()

@@ -48,6 +48,14 @@ pub const CLUSTER: &[Tool] = &[
     released("kubectl", &KUBERNETES),
 ];
 
+/// The benchmark's servers and load generators.
+pub const LOADS: &[Tool] = &[
+    debian("dnsperf", "dnsperf"),
+    debian("redis-benchmark", "redis-tools"),
+    debian("redis-server", "redis-server"),
+    debian("wrk", "wrk"),
+];
+
 /// What the tests of the API client need besides: proxies, and an old server.
 pub const API_CLIENT: &[Tool] = &[
     debian("microsocks", "microsocks"),

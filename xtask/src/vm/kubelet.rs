@@ -42,6 +42,8 @@ pub fn run(workspace: &Workspace, options: &Options) -> Result<Totals> {
         Ok((path, container_runtime()?))
     };
     let ((path, runtime), agent_image) = tools::overlap(fetch, || dist::build(workspace))?;
+    let plugin = dist::build_plugin(workspace)?;
+    let path = env::join_paths(env::split_paths(&path).chain(plugin.parent().map(Into::into)))?;
 
     announce("Running the image under a kubelet");
     let guest_options = format!(

@@ -4,6 +4,7 @@
 
 mod load;
 mod manual;
+mod plugin;
 mod rig;
 
 use std::process::ExitCode;
@@ -107,7 +108,7 @@ fn serve_and_upgrade(rig: &Rig, load: &Load, manual: &mut Manual) -> Result<()> 
     let services = rig.shell(&format!("{IN_AGENT} services web"))?;
     ensure!(services.matches("active").count() == 2, "{services}");
     ensure!(!leftovers(rig)?.is_empty(), "the inspection is blind");
-    Ok(())
+    plugin::try_each_command(rig)
 }
 
 fn uninstall_with_no_kube_proxy(rig: &Rig, _: &Load, manual: &mut Manual) -> Result<()> {

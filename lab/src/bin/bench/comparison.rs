@@ -15,9 +15,9 @@ use crate::report::{MIB, Report, progress};
 use crate::stats::{Series, quantile};
 use crate::table::Table;
 use crate::testbed::{Contender, Station, Testbed};
-use crate::{programs, traffic};
+use crate::{full_table, programs, traffic};
 
-const FEW_SERVICES: usize = 10;
+const FEW_SERVICES: usize = 20;
 const AUDITS: &str = "ebpf_proxy_audits_total";
 
 pub fn run(options: &Options, report: &mut Report) -> Result<()> {
@@ -63,6 +63,7 @@ pub fn run(options: &Options, report: &mut Report) -> Result<()> {
     if options.wants(Part::Traffic) {
         traffic::exchanges(&large, options.rounds(), report)?;
         traffic::node_ports(&large, options.rounds(), report)?;
+        full_table::run(&large, options.rounds(), report)?;
     }
     control.change_kube_proxies(report)
 }
@@ -155,7 +156,7 @@ impl<'a> ControlPlaneRace<'a> {
         report.target(
             "Start to serving ÷ downloading both lists",
             ours.ratio(floor),
-            3.0,
+            2.5,
         )
     }
 
@@ -192,7 +193,7 @@ impl<'a> ControlPlaneRace<'a> {
         report.target(
             "Change latency ÷ a bare watch",
             ours.served.ratio(&ours.bare_watch),
-            2.0,
+            1.2,
         )?;
         ensure!(self.audits > 0.0, "no audit ran while changes were timed");
         let p99 = |series: &Series| quantile(&series.samples(), 0.99);

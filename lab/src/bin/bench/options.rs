@@ -14,6 +14,12 @@ pub enum Part {
     Connect,
     /// Request and response, bulk, NodePort connections, and traffic that isn't a Service's
     Traffic,
+    /// Request and response between two nodes that have a NetworkPolicy firewall
+    TwoNodes,
+    /// nginx, Redis, CoreDNS and iperf3 between those two nodes
+    Applications,
+    /// One outside packet on its way to another node
+    Forwarding,
     /// Nanoseconds per packet and verifier instructions
     Programs,
     /// From start to serving
@@ -28,6 +34,8 @@ pub enum Part {
     LargeService,
     /// The next Service after a burst of consistently hashed ones
     Hashing,
+    /// Changes while the metrics of many used Services are scraped
+    Scrape,
 }
 
 /// Measures ebpf-proxy beside no proxy and kube-proxy, on nodes side by side.
@@ -77,12 +85,21 @@ impl Options {
             Contender::NoProxy,
             Contender::NatRule,
             Contender::Ours,
+            Contender::NoAccounting,
+            Contender::NoRetries,
             Contender::TcPath,
             Contender::ConntrackPath,
+            Contender::FastPath,
         ]
         .into_iter()
         .chain(chosen)
         .collect()
+    }
+
+    /// Those of `wanted` that take part.
+    pub fn among(&self, wanted: &[Contender]) -> Vec<Contender> {
+        let takes_part = |one: &Contender| !one.is_kube_proxy() || self.contenders().contains(one);
+        wanted.iter().copied().filter(takes_part).collect()
     }
 
     pub fn cni(&self) -> Cni {
@@ -118,6 +135,11 @@ impl Options {
     /// How many endpoint changes a proxy is timed on in a row.
     pub fn changes(&self) -> usize {
         self.size(None, 40, 30)
+    }
+
+    /// How many seconds each application is loaded for, one at a time.
+    pub fn loads(&self) -> usize {
+        self.size(None, 7, 1)
     }
 
     pub fn idle_time(&self) -> Duration {

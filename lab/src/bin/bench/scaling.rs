@@ -131,7 +131,7 @@ pub fn large_service(options: &Options, report: &mut Report) -> Result<()> {
     report.target(
         "One change among 5000 endpoints ÷ among 5",
         costs[2].ratio(&costs[0]),
-        2.0,
+        1.5,
     )
 }
 

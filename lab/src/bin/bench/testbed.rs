@@ -23,8 +23,15 @@ pub enum Contender {
     /// No proxy, but one NAT rule that never matches, as most CNIs have.
     NatRule,
     Ours,
+    /// With `--service-metrics=false`.
+    NoAccounting,
+    /// With no retries and no ejection of backends either.
+    NoRetries,
     TcPath,
     ConntrackPath,
+    FastPath,
+    /// With `--xdp`.
+    Xdp,
     Nftables,
     Iptables,
 }
@@ -35,8 +42,12 @@ impl Contender {
             Self::NoProxy => "no proxy",
             Self::NatRule => "no proxy, with a CNI's NAT rule",
             Self::Ours => "ebpf-proxy",
+            Self::NoAccounting => "ebpf-proxy, accounting off",
+            Self::NoRetries => "ebpf-proxy, accounting and retries off",
             Self::TcPath => "ebpf-proxy, socket path off",
             Self::ConntrackPath => "ebpf-proxy, conntrack alone",
+            Self::FastPath => "ebpf-proxy, fast path",
+            Self::Xdp => "ebpf-proxy, XDP",
             Self::Nftables => "kube-proxy nftables",
             Self::Iptables => "kube-proxy iptables",
         }
@@ -45,7 +56,9 @@ impl Contender {
     pub fn proxy(self) -> Proxy {
         match self {
             Self::NoProxy | Self::NatRule => Proxy::None,
-            Self::Ours => Proxy::Ours(SocketLb::All),
+            Self::Ours | Self::NoAccounting | Self::NoRetries | Self::FastPath | Self::Xdp => {
+                Proxy::Ours(SocketLb::All)
+            }
             Self::TcPath => Proxy::Ours(SocketLb::Off),
             Self::ConntrackPath => Proxy::Conntrack,
             Self::Nftables => Proxy::Nftables,
@@ -97,6 +110,9 @@ pub struct Station {
     /// A NodePort Service for TCP and UDP that leads to the first server.
     pub single: Option<Spec>,
 }
+
+/// The client's station and the server's.
+pub type Pair<'a> = (&'a Station, &'a Station);
 
 impl Station {
     pub fn direct(&self) -> Vec<SocketAddr> {
@@ -208,7 +224,17 @@ impl Testbed {
             node.uninstall()?;
         }
         let start = Instant::now();
-        node.start_proxy(proxy)?;
+        node.start_proxy(match station.contender {
+            Contender::NoAccounting => proxy.with_flags(&["--service-metrics=false"]),
+            Contender::NoRetries => proxy.with_flags(&[
+                "--service-metrics=false",
+                "--connect-retries=0",
+                "--backend-ejection=false",
+            ]),
+            Contender::FastPath => proxy.with_flags(&["--fast-path"]),
+            Contender::Xdp => proxy.with_flags(&["--xdp=eth0"]),
+            _ => proxy.into(),
+        })?;
         station.client.enter(|| {
             for address in &station.frontends {
                 while station.reached(*address)?.is_none() {

@@ -13,13 +13,13 @@ use crate::workload::{Lane, Workload, race};
 
 /// The ratio that counts as no growth, given the noise between two nodes.
 pub const FLAT: f64 = 1.05;
-const DIRECT: &str = "ebpf-proxy's node, direct to the pod";
+pub const DIRECT: &str = "ebpf-proxy's node, direct to the pod";
 
 /// Lanes that were measured together, by label. The first is the floor.
 pub struct Heat(Vec<(String, Series)>);
 
 impl Heat {
-    fn run(workload: Workload, lanes: Vec<Lane>, rounds: usize) -> Result<Self> {
+    pub fn run(workload: Workload, lanes: Vec<Lane>, rounds: usize) -> Result<Self> {
         let results = race(workload, &lanes, rounds)?;
         Ok(Self(
             lanes
@@ -34,7 +34,7 @@ impl Heat {
         &self.0[0].1
     }
 
-    fn find(&self, label: &str) -> Option<&Series> {
+    pub fn find(&self, label: &str) -> Option<&Series> {
         self.0
             .iter()
             .find(|(own, _)| own == label)
@@ -46,7 +46,7 @@ impl Heat {
             .context("this proxy was not measured")
     }
 
-    fn table(&self, id: &str, title: String) -> Table {
+    pub fn table(&self, id: &str, title: String) -> Table {
         let mut table = Table::new(id, title, "µs");
         for (label, series) in &self.0 {
             table.add(label, series, Some(self.floor()));
@@ -66,14 +66,28 @@ impl Heat {
         )
     }
 
-    fn direct_against_floor(&self, what: &str, report: &mut Report) -> Result<()> {
+    pub fn fast_path_against_floor(
+        &self,
+        limit: f64,
+        what: &str,
+        report: &mut Report,
+    ) -> Result<()> {
+        let fast = (self.find(Contender::FastPath.label())).context("no node has the fast path")?;
+        report.target(
+            format!("{what}, with the fast path ÷ no proxy"),
+            fast.ratio(self.floor()),
+            limit,
+        )
+    }
+
+    pub fn direct_against_floor(&self, what: &str, report: &mut Report) -> Result<()> {
         let Some(direct) = self.find(DIRECT) else {
             return Ok(());
         };
         report.target(
             format!("{what}, not to a Service ÷ no proxy"),
             direct.ratio(self.floor()),
-            1.05,
+            1.03,
         )
     }
 }
@@ -131,7 +145,7 @@ pub fn connect(small: &Testbed, large: &Testbed, rounds: usize, report: &mut Rep
         report.target(
             format!("{what} ÷ no proxy"),
             heat.ours()?.ratio(heat.floor()),
-            1.10,
+            1.05,
         )?;
         heat.against(Contender::Nftables, 1.0, &what, report)?;
         heat.against(Contender::Iptables, 1.0, &what, report)?;
@@ -141,6 +155,23 @@ pub fn connect(small: &Testbed, large: &Testbed, rounds: usize, report: &mut Rep
         large.services, small.services
     );
     report.target(growth, many.ours()?.ratio(few.ours()?), FLAT)?;
+    for (feature, with, without) in [
+        ("accounting", Contender::Ours, Contender::NoAccounting),
+        (
+            "retries and ejection",
+            Contender::NoAccounting,
+            Contender::NoRetries,
+        ),
+    ] {
+        if let (Some(with), Some(without)) = (many.find(with.label()), many.find(without.label())) {
+            let added = with.ratio(many.floor()) - without.ratio(many.floor());
+            report.target(
+                format!("The cost of {feature} in connect() ÷ no proxy"),
+                added,
+                0.02,
+            )?;
+        }
+    }
     many.direct_against_floor("connect()", report)
 }
 
@@ -190,6 +221,8 @@ pub fn exchanges(testbed: &Testbed, rounds: usize, report: &mut Report) -> Resul
                 "Gbit/s",
                 gigabits,
             ))?;
+        } else {
+            heat.fast_path_against_floor(0.85, what, report)?;
         }
         heat.against(Contender::Nftables, 1.0, what, report)?;
         heat.direct_against_floor(what, report)?;
@@ -226,7 +259,7 @@ pub fn node_ports(testbed: &Testbed, rounds: usize, report: &mut Report) -> Resu
         "a second",
         |micros| 1e6 / micros,
     ))?;
-    heat.against(Contender::Nftables, 1.05, what, report)
+    heat.against(Contender::Nftables, 1.0, what, report)
 }
 
 /// Rates come from the mean time in each round, so that slow operations count in full.

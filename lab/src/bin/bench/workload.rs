@@ -16,6 +16,8 @@ use crate::testbed::Station;
 const OPERATIONS_PER_ROUND: usize = 200;
 /// Each turn starts with the caches that the lane before it left.
 const WARM_UP: usize = 30;
+/// The fast path leaves a flow's first packets alone, and then waits for the agent.
+const SETTLING: Duration = Duration::from_millis(10);
 const BULK_BYTES: usize = 64 << 10;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -29,6 +31,8 @@ pub enum Workload {
     UdpExchange,
     /// 64 KiB one way on an open connection.
     Bulk,
+    /// One datagram, as far as it gets. The kernel forwards it before the call returns.
+    Send,
 }
 
 /// A client, and the addresses at which it reaches a station's servers in turn.
@@ -82,14 +86,14 @@ impl Lane<'_> {
             }),
             Workload::TcpExchange => {
                 let mut pair = self.open(next()?)?;
-                repeat(|| timed(|| pair.exchange()))
+                repeat_settled(|| timed(|| pair.exchange()))
             }
             Workload::Bulk => {
                 let mut pair = self.open(next()?)?;
                 pair.client.set_nonblocking(true)?;
                 pair.server.set_nonblocking(true)?;
                 let mut buffer = vec![0; BULK_BYTES];
-                repeat(|| timed(|| pair.pump(&mut buffer)))
+                repeat_settled(|| timed(|| pair.pump(&mut buffer)))
             }
             Workload::UdpExchange => {
                 let client = UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0))?;
@@ -99,7 +103,12 @@ impl Lane<'_> {
                 let server = server.unwrap_or(&servers[0]);
                 client.connect(address)?;
                 client.set_read_timeout(Some(PATIENCE))?;
-                repeat(|| timed(|| udp_exchange(&client, &server.udp)))
+                repeat_settled(|| timed(|| udp_exchange(&client, &server.udp)))
+            }
+            Workload::Send => {
+                let client = UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0))?;
+                client.connect(next()?)?;
+                repeat(|| timed(|| Ok(client.send(&[0; 64]).map(drop)?)))
             }
         }
     }
@@ -170,6 +179,13 @@ fn timed(operation: impl FnOnce() -> Result<()>) -> Result<Duration> {
     let start = Instant::now();
     operation()?;
     Ok(start.elapsed())
+}
+
+fn repeat_settled(mut operation: impl FnMut() -> Result<Duration>) -> Result<Vec<f64>> {
+    repeat(&mut operation)?;
+    std::thread::sleep(SETTLING);
+    repeat(&mut operation)?;
+    repeat(operation)
 }
 
 fn repeat(mut operation: impl FnMut() -> Result<Duration>) -> Result<Vec<f64>> {

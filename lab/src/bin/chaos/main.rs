@@ -23,7 +23,7 @@ struct Options {
     #[arg(long, value_delimiter = ',', default_value = "nftables,iptables")]
     #[arg(value_parser = ["nftables", "iptables", "none"])]
     kube_proxy: Vec<String>,
-    /// Run the five heavy loads with this share of their length and flows
+    /// Run the five heavy loads with this share of their length and flows, and `restarts` with this share of its kills
     #[arg(long, value_name = "PERCENT", default_value_t = 100)]
     #[arg(value_parser = value_parser!(u8).range(1..=100))]
     scale: u8,

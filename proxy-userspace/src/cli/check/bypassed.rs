@@ -8,7 +8,7 @@ use std::net::SocketAddr;
 use std::path::Path;
 
 use anyhow::Result;
-use proxy_common::service::FrontendKind;
+use proxy_common::service::{Feature, FrontendKind};
 
 use super::cluster::Cluster;
 use super::finding::Finding;
@@ -43,7 +43,7 @@ pub fn exposed(cluster: Option<&Cluster>, pin_dir: &Path) -> Result<Option<Vec<E
     } else if let Ok(maps) = Maps::open(pin_dir) {
         for port in catalog::ports(&maps, None)? {
             let (address, frontend) = port.frontends[0];
-            if frontend.kind() == FrontendKind::ClusterIp && frontend.conntrack_only == 0 {
+            if frontend.kind() == FrontendKind::ClusterIp && !frontend.has(Feature::ConntrackOnly) {
                 exposed.push((port.label, address));
             }
         }

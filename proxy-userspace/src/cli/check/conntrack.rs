@@ -12,7 +12,13 @@ use crate::datapath::{Maps, conntrack, nftables};
 
 pub fn modules() -> Finding {
     match &nftables::missing_modules()[..] {
-        [] => Finding::ok("the kernel has all that the conntrack path needs"),
+        [] => match nftables::missing_for_retries() {
+            None => Finding::ok("the kernel has all that the conntrack path needs"),
+            Some(lack) => Finding::warn(
+                format!("the kernel lacks {lack}, so failed handshakes can't be retried"),
+                "install the kernel's netfilter modules, and restart the agent",
+            ),
+        },
         missing => Finding::fail(
             format!(
                 "the kernel lacks {}, so NodePorts and load balancers can't be served",

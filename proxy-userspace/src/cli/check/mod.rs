@@ -63,6 +63,15 @@ pub fn run(flags: &Flags) -> Result<Findings> {
     if let Some(cluster) = cluster {
         results.extend(of_cluster(config, &chains, cluster));
     }
+    Ok(findings(results))
+}
+
+/// The checks that need no API server.
+pub fn of_node_alone(config: &Config) -> Findings {
+    findings(of_node(config, &rulesets::chains(), None))
+}
+
+fn findings(results: Results) -> Findings {
     let row = |(check, result): (_, Result<_>)| Row {
         check,
         finding: result.unwrap_or_else(|error| {
@@ -72,7 +81,7 @@ pub fn run(flags: &Flags) -> Result<Findings> {
             )
         }),
     };
-    Ok(Findings(results.into_iter().map(row).collect()))
+    Findings(results.into_iter().map(row).collect())
 }
 
 /// What several checks need, or the error that each of them reports.

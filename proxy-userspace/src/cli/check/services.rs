@@ -17,18 +17,27 @@ fn notices(
     })
 }
 
-pub fn addresses(cluster: &Cluster) -> Finding {
-    let remedy = |notice: &Notice| match notice {
+fn address_remedy(notice: &Notice) -> Option<&'static str> {
+    match notice {
         Notice::Invalid(_) => Some("correct the value that is not valid"),
         Notice::NotAllowed(_) => Some("add the externalIP to --external-ip-allowlist"),
         Notice::SpecialAddress(_) => Some("give the Service an ordinary address"),
         Notice::CapturesApiServer(_) => Some(
             "take the API server's address from the Service, or give the agent another with --master",
         ),
-        Notice::UnknownScheduler { .. } | Notice::UnknownDatapath(_) => None,
-    };
+        Notice::UnknownScheduler { .. }
+        | Notice::UnknownDatapath(_)
+        | Notice::BadAnnotation(_)
+        | Notice::NoSlowStart(_)
+        | Notice::NoSplitTarget(_)
+        | Notice::NoDirectReturn(_)
+        | Notice::NoSplitPort { .. } => None,
+    }
+}
+
+pub fn addresses(cluster: &Cluster) -> Finding {
     Finding::about(
-        notices(cluster, remedy),
+        notices(cluster, address_remedy),
         "every externalIP and load balancer address is served",
         "these would be left out",
     )
@@ -36,11 +45,9 @@ pub fn addresses(cluster: &Cluster) -> Finding {
 
 pub fn annotations(cluster: &Cluster) -> Finding {
     let remedy = |notice: &Notice| {
-        matches!(
-            notice,
-            Notice::UnknownScheduler { .. } | Notice::UnknownDatapath(_)
-        )
-        .then_some("correct or remove the annotation")
+        address_remedy(notice)
+            .is_none()
+            .then_some("correct or remove the annotation")
     };
     Finding::about(
         notices(cluster, remedy),

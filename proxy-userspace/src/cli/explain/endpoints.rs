@@ -5,7 +5,7 @@ use std::io;
 use std::net::{IpAddr, SocketAddr};
 
 use proxy_common::hashing;
-use proxy_common::service::{AffinityKey, Frontend, NodeId, Scheduler, Set};
+use proxy_common::service::{AffinityKey, Feature, Frontend, NodeId, Scheduler, Set};
 use serde::Serialize;
 
 use crate::admin;
@@ -48,7 +48,7 @@ pub fn tie(
         set.keys()
             .copied()
             .max_by_key(score)
-            .filter(|_| frontend.scheduler() == Scheduler::Maglev)
+            .filter(|_| frontend.scheduler() == Scheduler::Maglev && !frontend.has(Feature::Split))
     };
     Ok(remembered
         .map(|backend| (backend, "session affinity"))
@@ -87,6 +87,11 @@ pub fn compare(
             (true, false) => format!("MISMATCH: {}, but not in the kernel", standing.reason),
             (false, true) => format!("MISMATCH: {}, but still in the kernel", standing.reason),
             _ => standing.reason.clone(),
+        };
+        let reason = match &endpoint.target {
+            Some(_) if !standing.is_in && used => continue,
+            Some(target) => format!("{reason}; by the split {target}"),
+            None => reason,
         };
         let node = endpoint.node.clone().unwrap_or_else(|| "unknown".into());
         rows.insert(
@@ -130,6 +135,7 @@ mod tests {
         .map(|(port, verdict)| admin::Endpoint {
             address: address(port),
             node: None,
+            target: None,
             cluster_set: verdict.into(),
             local_set: Verdict::OtherNode.into(),
         });

@@ -1,7 +1,10 @@
 //! `explain`: what becomes of one client's next connection.
 
 mod client;
+mod diagnosis;
 mod endpoints;
+mod handicaps;
+mod origin;
 mod path;
 
 use std::collections::HashSet;
@@ -10,18 +13,22 @@ use std::net::{IpAddr, SocketAddr};
 use std::path::Path;
 
 use anyhow::{Result, bail, ensure};
-use proxy_common::node::Settings;
+use proxy_common::node::{Settings, Source};
 use proxy_common::policy;
 use proxy_common::report::Outcome;
-use proxy_common::service::{Frontend, FrontendKey, RangeKey, ServicePortId, Set};
+use proxy_common::service::{Feature, Frontend, FrontendKey, RangeKey, ServicePortId, Set};
 use serde::Serialize;
 
 use self::client::{Client, Place};
+use self::diagnosis::{Diagnosis, Patient};
 use self::endpoints::Endpoint;
+use self::handicaps::Handicaps;
+pub use self::origin::Origin;
 use self::path::{Attempt, Paths, Skipped};
 use super::access::open_maps;
 use super::catalog::{self, Port};
 use super::output::{Report, or_dash};
+use super::pods::Pods;
 use super::selector::{Label, Selector};
 use crate::admin::{self, Question, ServiceAnswer};
 use crate::datapath::Maps;
@@ -50,7 +57,13 @@ struct Case {
     /// The paths before that one.
     skipped: Vec<Skipped>,
     masquerade: bool,
+    /// The backend's node gets the client's own packets, and answers it directly.
+    direct_return: bool,
+    /// How many other backends a failed handshake is tried on.
+    connect_retries: u8,
     endpoints: Vec<Endpoint>,
+    /// `None` if nothing seems to be wrong.
+    diagnosis: Option<Diagnosis>,
 }
 
 const UNTOUCHED: &str = "untouched";
@@ -59,18 +72,20 @@ struct Explainer<'a> {
     maps: &'a Maps,
     paths: Paths<'a>,
     settings: Settings,
-    from: Option<IpAddr>,
+    /// The client's addresses, if one is named.
+    from: &'a [IpAddr],
+    pods: Pods,
 }
 
-pub fn read(pin_dir: &Path, selector: &Selector, from: Option<IpAddr>) -> Result<Explanation> {
+pub fn read(pin_dir: &Path, selector: &Selector, from: &[IpAddr]) -> Result<Explanation> {
     let maps = open_maps(pin_dir)?;
     let mut ports = catalog::ports(&maps, Some(selector))?;
-    let from = from.map(|ip| ip.to_canonical());
     let explainer = Explainer {
         maps: &maps,
         paths: Paths::read(&maps, pin_dir)?,
         settings: maps.settings()?,
         from,
+        pods: Pods::of(pin_dir, ports.iter().map(|port| &port.label)),
     };
     if ports.is_empty() {
         return match selector {
@@ -84,8 +99,8 @@ pub fn read(pin_dir: &Path, selector: &Selector, from: Option<IpAddr>) -> Result
             }),
         };
     }
-    if let Some(from) = from {
-        ports.retain(|port| port.frontends[0].0.is_ipv4() == from.is_ipv4());
+    if let Some(from) = from.first() {
+        ports.retain(|port| explainer.client_of(port.frontends[0].0).is_some());
         ensure!(
             !ports.is_empty(),
             "{selector} has no address in the family of {from}"
@@ -144,6 +159,7 @@ fn ask(pin_dir: &Path, label: &Label) -> Result<admin::Answer> {
         pin_dir,
         &Question {
             service: Some((namespace.into(), label.name.clone())),
+            ..Question::default()
         },
     )?;
     ensure!(
@@ -172,6 +188,10 @@ fn why_absent(pin_dir: &Path, label: &Label) -> String {
 }
 
 impl Explainer<'_> {
+    fn client_of(&self, frontend: SocketAddr) -> Option<IpAddr> {
+        (self.from.iter().copied()).find(|ip| ip.is_ipv4() == frontend.is_ipv4())
+    }
+
     fn case(
         &self,
         port: &Port,
@@ -180,7 +200,7 @@ impl Explainer<'_> {
         notes: &mut Vec<String>,
     ) -> Result<Case> {
         let maps = self.maps;
-        let client = Client::locate(maps, &self.settings, self.from, address.ip())?;
+        let client = Client::locate(maps, &self.settings, self.client_of(*address), address.ip())?;
         let masquerade_all = self.settings.masquerade_all != 0;
         let route = policy::route(frontend, client.for_policy(), masquerade_all);
         let set = catalog::set_in_force(maps, frontend, route.set)?;
@@ -191,10 +211,13 @@ impl Explainer<'_> {
         let mut endpoints = Vec::new();
         if is_admitted {
             let backends = catalog::backends(maps, frontend, set)?;
-            let tie = client
-                .ip
-                .map(|ip| endpoints::tie(maps, frontend, &backends, ip));
+            let is_seen_as_node = route.masquerade || client.place == Place::Node;
+            let handicaps = Handicaps::read(maps, frontend, &backends, client.ip, is_seen_as_node)?;
+            let mut fit = backends.clone();
+            fit.retain(|backend, _| !handicaps.excludes(backend));
+            let tie = client.ip.map(|ip| endpoints::tie(maps, frontend, &fit, ip));
             endpoints = endpoints::compare(&backends, set, planned, tie.transpose()?.flatten());
+            handicaps.add_to(&mut endpoints);
         }
         let used = endpoints.iter().filter(|endpoint| endpoint.used);
         let backends: Vec<_> = used.map(|endpoint| endpoint.address).collect();
@@ -207,10 +230,26 @@ impl Explainer<'_> {
         let choice = self.paths.choose(&attempt)?;
         notes.extend(choice.notes);
 
+        let direct_return = frontend.has(Feature::DirectReturn)
+            && client.place == Place::Elsewhere
+            && client.source != Source::Pod;
+        if frontend.has(Feature::DirectReturn) {
+            notes.push("outside clients get direct server return at the external addresses, unless this node has IPsec policies or no Ethernet route to the backend's node".into());
+        }
         let masquerade = choice.path == policy::Path::Conntrack
+            && !direct_return
             && !backends.is_empty()
             && (route.masquerade || attempt.always_reaches_itself());
+        let patient = Patient {
+            port,
+            frontend,
+            set: route.set,
+            client: client.ip,
+            is_admitted,
+            listed: planned.map(<[_]>::len),
+        };
         let case = Case {
+            diagnosis: patient.diagnose(maps, &self.pods)?,
             service: Some(port.label.clone()),
             protocol: Some(catalog::protocol_name(port.protocol)),
             kind: Some(frontend.kind().name()),
@@ -220,6 +259,8 @@ impl Explainer<'_> {
             path: Some(choice.path.name()),
             skipped: choice.skipped,
             masquerade,
+            direct_return,
+            connect_retries: frontend.retries(),
             endpoints,
             ..Case::default()
         };
@@ -318,6 +359,9 @@ impl Case {
                 "from the node's address on the way to the backend",
             ),
             policy::Path::Socket => (Outcome::SocketTranslated, "source kept"),
+            _ if self.direct_return => {
+                (Outcome::Translated, "source kept, by direct server return")
+            }
             _ if self.masquerade => (Outcome::Translated, "masqueraded"),
             _ => (Outcome::Translated, "source kept"),
         };
@@ -367,6 +411,16 @@ impl Report for Explanation {
                 )?;
             }
             writeln!(out, "  Verdict: {}", case.verdict)?;
+            if let Some(diagnosis) = &case.diagnosis {
+                writeln!(out, "  Problem: {}", diagnosis.text)?;
+            }
+            if case.connect_retries != 0 && case.endpoints.len() > 1 {
+                writeln!(
+                    out,
+                    "  Retries: up to {}, each on another backend",
+                    case.connect_retries
+                )?;
+            }
             if !case.endpoints.is_empty() {
                 writeln!(out, "  ENDPOINT\tNODE\tUSED\tWHY")?;
             }

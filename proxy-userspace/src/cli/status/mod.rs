@@ -1,5 +1,6 @@
 //! `status`: the state of the proxy on this node, at a glance.
 
+mod accelerators;
 mod paths;
 
 use std::collections::BTreeMap;
@@ -12,11 +13,13 @@ use proxy_common::LAYOUT_VERSION;
 use proxy_common::report::Outcome;
 use serde::Serialize;
 
+use self::accelerators::Accelerators;
 use self::paths::PathStatus;
 use super::access::open_maps;
 use super::attachments::{self, PodDevice, SOCKET_PROGRAMS};
 use super::catalog;
 use super::devices::Devices;
+use super::ejections::{self, EjectedBackend};
 use super::output::{Report, or_dash, some_of};
 use crate::admin::{self, Question};
 use crate::datapath::Maps;
@@ -32,8 +35,10 @@ pub struct Status {
     paths: [PathStatus; 3],
     socket_hooks: Vec<String>,
     device_hooks: DeviceHooks,
+    accelerators: Accelerators,
     /// A node's name, or its id in the maps if no agent says.
     ejected_nodes: Vec<String>,
+    ejected_backends: Vec<EjectedBackend>,
     tables: Vec<Table>,
     connections: BTreeMap<&'static str, u64>,
     drops: BTreeMap<&'static str, u64>,
@@ -112,7 +117,9 @@ pub fn read(pin_dir: &Path) -> Result<Status> {
                 ..DeviceHooks::default()
             },
         },
+        accelerators: Accelerators::read(&maps, pin_dir)?,
         ejected_nodes: ejected_nodes(&maps, &known_nodes)?,
+        ejected_backends: ejections::all(&maps)?,
         tables: tables
             .map(|(name, entries, capacity)| Table {
                 name,
@@ -213,7 +220,23 @@ impl Report for Status {
         )?;
         writeln!(out, "Socket hooks\t{}", list(&self.socket_hooks))?;
         writeln!(out, "Device hooks\t{}", self.device_hooks.describe())?;
+        writeln!(out, "Accelerators\t{}", self.accelerators.describe())?;
         writeln!(out, "Ejected nodes\t{}", list(&self.ejected_nodes))?;
+        if self.ejected_backends.is_empty() {
+            writeln!(out, "Ejected backends\tnone")?;
+        }
+        for EjectedBackend {
+            service,
+            address,
+            terms,
+        } in &self.ejected_backends
+        {
+            writeln!(
+                out,
+                "Ejected backend\t{address} of {}, {terms}",
+                or_dash(service)
+            )?;
+        }
 
         writeln!(out, "\nPATH\tSTATE\tCONNECTIONS\tOPEN\tDETAIL")?;
         for PathStatus {

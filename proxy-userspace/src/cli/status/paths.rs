@@ -7,9 +7,9 @@ use proxy_common::policy::Path;
 use serde::Serialize;
 
 use crate::cli::attachments::{self, PodDevice};
-use crate::cli::connections::{self, Connection};
 use crate::cli::output::some_of;
 use crate::datapath::attach::Hook;
+use crate::datapath::connections::{self, Connection};
 use crate::datapath::{Maps, Program, nftables};
 
 #[derive(Serialize)]
@@ -19,7 +19,7 @@ pub struct PathStatus {
     pub state: &'static str,
     /// Given a backend since the maps were made.
     pub connections: u64,
-    /// The socket path keeps no flows to count.
+    /// `None` if they can't be read.
     pub open: Option<u64>,
     pub detail: String,
 }
@@ -32,27 +32,28 @@ pub fn read(
     pin_dir: &Folder,
     pod_devices: &Result<Vec<PodDevice>>,
 ) -> Result<[PathStatus; 3]> {
-    let status = |path: Path, (state, detail), open| {
+    let status = |path: Path, (state, detail), open: Option<[u64; 3]>| {
         anyhow::Ok(PathStatus {
             name: path.name(),
             state,
             connections: maps.connection_count(path)?,
-            open,
+            open: open.map(|open| open[path as usize]),
             detail,
         })
     };
     let on_tc = count_open(|visit| connections::scan_tc(maps, visit));
-    let on_conntrack = count_open(|visit| connections::scan_conntrack(maps, visit));
+    let tracked = count_open(|visit| connections::scan_conntrack(maps, visit));
     Ok([
-        status(Path::Socket, socket(maps, pin_dir)?, None)?,
+        status(Path::Socket, socket(maps, pin_dir)?, tracked)?,
         status(Path::Tc, tc(maps, pod_devices)?, on_tc)?,
-        status(Path::Conntrack, conntrack(maps), on_conntrack)?,
+        status(Path::Conntrack, conntrack(maps), tracked)?,
     ])
 }
 
-fn count_open(scan: impl FnOnce(&mut dyn FnMut(Connection)) -> Result<()>) -> Option<u64> {
-    let mut open = 0;
-    scan(&mut |flow| open += u64::from(flow.is_open_to_a_service())).ok()?;
+/// By path.
+fn count_open(scan: impl FnOnce(&mut dyn FnMut(Connection)) -> Result<()>) -> Option<[u64; 3]> {
+    let mut open = [0; 3];
+    scan(&mut |flow| open[flow.path as usize] += u64::from(flow.is_open_to_a_service())).ok()?;
     Some(open)
 }
 

@@ -145,23 +145,28 @@ fn ensure_qdisc(netlink: &mut Netlink, pins: &PinDir, device: u32) -> Result<()>
     }
 }
 
-/// Removes our filters, and the qdisc too if we added it and nobody else uses it.
-pub(super) fn detach(netlink: &mut Netlink, pins: &PinDir, device: u32) -> Result<()> {
+/// Removes our filters from `sides`, and the qdisc too if we added it and nothing else uses it.
+pub(super) fn detach(
+    netlink: &mut Netlink,
+    pins: &PinDir,
+    device: u32,
+    sides: &[Direction],
+) -> Result<()> {
     let mut is_unused = true;
     for direction in [Direction::Ingress, Direction::Egress] {
-        if attached_program(netlink, device, direction)?.is_some() {
+        if sides.contains(&direction) && attached_program(netlink, device, direction)?.is_some() {
             netlink.request(Request::DelTrafficFilter(our_filter(device, direction)), 0)?;
         }
         is_unused &= dump(netlink, &Request::GetTrafficFilter(side(device, direction)))?.is_empty();
     }
-    if fs::remove_dir(qdisc_marker(pins, device)).is_ok() && is_unused {
+    if is_unused && fs::remove_dir(qdisc_marker(pins, device)).is_ok() {
         // The device may have gone, and its qdisc with it.
         let _ = netlink.request(Request::DelQueueDiscipline(qdisc(device)), 0);
     }
     Ok(())
 }
 
-/// Removes the markers of devices that went while no agent ran.
+/// Removes the markers that are left: of qdiscs that others use, and of devices that have gone.
 pub(super) fn forget_all(pins: &PinDir) {
     for entry in fs::read_dir(pins.links()).into_iter().flatten().flatten() {
         if entry.file_name().to_string_lossy().ends_with(QDISC_SUFFIX) {

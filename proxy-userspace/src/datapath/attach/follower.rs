@@ -9,7 +9,7 @@ use anyhow::{Context, Result};
 use proxy_common::node::Device;
 use tokio::sync::watch;
 
-use super::{Hook, Hooks, Round, neighbours};
+use super::{Accelerators, Hook, Hooks, LOOPBACK, Round, TcPath, neighbours};
 use crate::config::DetectLocal;
 use crate::datapath::conntrack::Markers;
 use crate::datapath::writer::{Audited, Cache};
@@ -28,14 +28,6 @@ const CLSACT_GRACE: Duration = Duration::from_secs(10);
 /// The programs have marked every conntrack flow of a device that is younger than this.
 const MARKED_AGE: Duration = Duration::from_secs(60);
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum TcPath {
-    On,
-    /// It opens no flow, but stays on its devices for the flows that it has.
-    Finishing,
-    Off,
-}
-
 /// What the follower last found.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Report {
@@ -52,10 +44,12 @@ struct State {
     devices: Cache<u32, Device>,
     detect: DetectLocal,
     tc_path: TcPath,
+    accelerators: Accelerators,
     markers: Markers,
     /// When each pod device appeared. `None` if it was there before the agent.
     appeared: BTreeMap<u32, Option<Instant>>,
     with_foreign_filters: BTreeSet<u32>,
+    has_warned_of_loopback: bool,
     netlink: Netlink,
     metrics: Arc<Metrics>,
     reports: watch::Sender<Report>,
@@ -69,6 +63,7 @@ impl Follower {
         maps: &Maps,
         detect: DetectLocal,
         tc_path: TcPath,
+        accelerators: Accelerators,
         metrics: Arc<Metrics>,
     ) -> Result<(Self, watch::Receiver<Report>)> {
         let changes = Changes::subscribe().context("can't follow the node's devices")?;
@@ -79,12 +74,14 @@ impl Follower {
             devices: Cache::adopt(maps.interfaces.clone())?,
             detect,
             tc_path,
+            accelerators,
             markers: Markers::new(maps),
             appeared: Network::read(&mut netlink)?
                 .pod_devices()
                 .map(|link| (link.index, None))
                 .collect(),
             with_foreign_filters: BTreeSet::new(),
+            has_warned_of_loopback: false,
             netlink,
             metrics,
             reports,
@@ -144,19 +141,24 @@ impl State {
         let may_attach = self.hooks.has_tcx
             || !(self.with_foreign_filters.contains(&device)
                 || self.is_younger_than(device, CLSACT_GRACE));
-        match self.tc_path {
-            TcPath::On => self.hooks.is_on(device) || may_attach,
-            TcPath::Finishing => self.hooks.is_on(device),
-            TcPath::Off => false,
+        if self.tc_path == TcPath::On || self.accelerators.fast_path {
+            self.hooks.is_on(device) || may_attach
+        } else {
+            self.tc_path == TcPath::Finishing && self.hooks.is_on(device)
         }
     }
 
     fn write_devices(&mut self, network: &Network) -> Result<()> {
+        let is_alone = |device| {
+            let ours = self.hooks.serves(device).into();
+            !(self.with_foreign_filters.contains(&device)
+                || (self.hooks.has_tcx && neighbours::has_foreign_link(device, ours)))
+        };
         let takes_flows = |device| {
             self.tc_path == TcPath::On
+                && self.appeared.contains_key(&device)
                 && self.hooks.serves(device)
-                && !self.with_foreign_filters.contains(&device)
-                && !(self.hooks.has_tcx && neighbours::has_foreign_link(device))
+                && is_alone(device)
         };
         let mut devices = BTreeMap::new();
         let mut has_unmarked_flows = false;
@@ -174,8 +176,9 @@ impl State {
         if has_unmarked_flows && let Err(error) = self.markers.mark_all() {
             tracing::warn!("can't read conntrack, so UDP flows may change their backend: {error}");
         }
-        self.devices.replace(&devices)?;
-        Ok(())
+        self.accelerators.describe(network, &mut devices, is_alone);
+        let has_changed = self.devices.replace(&devices)?;
+        Ok(self.accelerators.vouch(has_changed)?)
     }
 
     fn round(&mut self, is_thorough: bool) -> Result<()> {
@@ -184,14 +187,17 @@ impl State {
             network = Network::read(&mut self.netlink)?;
             self.metrics
                 .note_repairs("map_entry", "interfaces", self.devices.repair()?);
-            self.with_foreign_filters =
-                neighbours::with_foreign_filters(&mut self.netlink, &network)?;
+            self.with_foreign_filters = neighbours::with_foreign_filters(&mut self.netlink)?;
             let appeared =
                 |index| (self.appeared.get(&index).copied()).unwrap_or(Some(Instant::now()));
             self.appeared = (network.pod_devices())
                 .map(|link| (link.index, appeared(link.index)))
                 .collect();
         }
+        self.accelerators.refresh()?;
+        let may_attach =
+            |device| self.hooks.has_tcx || !self.with_foreign_filters.contains(&device);
+        self.hooks.node_hooks = self.accelerators.hooks(&network, may_attach);
         let wanted = self
             .appeared
             .keys()
@@ -200,12 +206,18 @@ impl State {
         let Round {
             reattached,
             repinned,
-            failures,
-        } = self.hooks.reconcile(&wanted.collect(), is_thorough);
+            mut failures,
+        } = self
+            .hooks
+            .reconcile(&wanted.collect(), self.tc_path, is_thorough);
         self.write_devices(&network)?;
         let describe = |hook| match hook {
             Hook::Device(index, direction) => format!(
                 "{direction:?} of {:?}",
+                network.link(index).map_or("", |link| &link.name)
+            ),
+            Hook::Xdp(index) => format!(
+                "XDP of {:?}",
                 network.link(index).map_or("", |link| &link.name)
             ),
             Hook::Socket(program) => format!("the cgroup hook {}", program.name()),
@@ -214,6 +226,22 @@ impl State {
             hooks
                 .into_iter()
                 .for_each(|hook| self.metrics.note_repairs(kind, &describe(hook), 1));
+        }
+        for (hook, error) in failures.extract_if(.., |(hook, _)| matches!(hook, Hook::Xdp(_))) {
+            if let Some(link) = network.uplinks().find(|link| hook == Hook::Xdp(link.index)) {
+                self.accelerators.give_up_xdp(link, &xdp_failure(&error));
+            }
+        }
+        // Services work without it, so the agent is ready all the same.
+        let on_loopback = failures
+            .extract_if(.., |(hook, _)| *hook == LOOPBACK)
+            .next();
+        if let Some((_, error)) = on_loopback
+            && !std::mem::replace(&mut self.has_warned_of_loopback, true)
+        {
+            tracing::warn!(
+                "can't attach to lo, so a refused handshake's retry waits for the client's next SYN: {error:#}"
+            );
         }
         let failures: BTreeSet<_> = failures
             .into_iter()
@@ -230,5 +258,13 @@ impl State {
             has_changed
         });
         Ok(())
+    }
+}
+
+fn xdp_failure(error: &anyhow::Error) -> String {
+    match (error.downcast_ref()).and_then(std::io::Error::raw_os_error) {
+        Some(libc::EBUSY | libc::EEXIST) => "it has another XDP program".into(),
+        Some(libc::EOPNOTSUPP) => "its driver has no XDP".into(),
+        _ => format!("its driver refuses the program: {error:#}"),
     }
 }

@@ -3,14 +3,25 @@
 use std::collections::BTreeSet;
 use std::fs;
 
+use proxy_common::node::LOOPBACK_INDEX;
+
 use crate::datapath::Program;
 use crate::datapath::sys::AttachType;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum TcPath {
+    On,
+    /// It opens no flow, but stays on its devices for the flows that it has.
+    Finishing,
+    Off,
+}
 
 /// A place where a program runs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Hook {
     Socket(Program),
     Device(u32, Direction),
+    Xdp(u32),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -31,6 +42,9 @@ impl Direction {
     }
 }
 
+/// It has refused SYNs come again. No pod's device has this index.
+pub const LOOPBACK: Hook = Hook::Device(LOOPBACK_INDEX, Direction::Egress);
+
 pub(super) const CONNECT: [Program; 2] = [Program::Connect4, Program::Connect6];
 
 /// These serve the sockets that `connect` has changed, for as long as they live.
@@ -43,6 +57,7 @@ impl Hook {
             Self::Socket(program) => program.name().trim_start_matches("proxy_").to_owned(),
             Self::Device(index, Direction::Ingress) => format!("{index}_ingress"),
             Self::Device(index, Direction::Egress) => format!("{index}_egress"),
+            Self::Xdp(index) => format!("{index}_xdp"),
         }
     }
 
@@ -51,11 +66,13 @@ impl Hook {
             .split_once('_')
             .and_then(|(index, _)| index.parse().ok());
         let devices = device.into_iter().flat_map(|index| {
-            [Direction::Ingress, Direction::Egress].map(|direction| Self::Device(index, direction))
+            let [egress, ingress] = Direction::BOTH.map(|direction| Self::Device(index, direction));
+            [egress, ingress, Self::Xdp(index)]
         });
         CONNECT
             .into_iter()
             .chain(NAME_PEER)
+            .chain([Program::Syn])
             .map(Self::Socket)
             .chain(devices)
             .find(|hook| hook.name() == name)
@@ -67,9 +84,11 @@ impl Hook {
             Self::Socket(Program::Connect6) => AttachType::BPF_CGROUP_INET6_CONNECT,
             Self::Socket(Program::Peer4) => AttachType::BPF_CGROUP_INET4_GETPEERNAME,
             Self::Socket(Program::Release) => AttachType::BPF_CGROUP_INET_SOCK_RELEASE,
+            Self::Socket(Program::Syn) => AttachType::BPF_CGROUP_SOCK_OPS,
             Self::Socket(_) => AttachType::BPF_CGROUP_INET6_GETPEERNAME,
             Self::Device(_, Direction::Ingress) => AttachType::BPF_TCX_INGRESS,
             Self::Device(_, Direction::Egress) => AttachType::BPF_TCX_EGRESS,
+            Self::Xdp(_) => AttachType::BPF_XDP,
         }
     }
 }
@@ -77,6 +96,17 @@ impl Hook {
 /// The two hooks of a pod's device, each with its program.
 pub fn device_programs(device: u32) -> [(Hook, Program); 2] {
     Direction::BOTH.map(|direction| (Hook::Device(device, direction), direction.program()))
+}
+
+/// The same for another device, on which only the accelerators work.
+pub fn node_programs(device: u32) -> [(Hook, Program); 2] {
+    [
+        (Hook::Device(device, Direction::Egress), Program::NodeEgress),
+        (
+            Hook::Device(device, Direction::Ingress),
+            Program::NodeIngress,
+        ),
+    ]
 }
 
 /// The hooks that have a link pinned in `folder`.

@@ -1,5 +1,6 @@
 //! Keeping the programs attached: to the cgroup, and to devices as they come and go.
 
+mod accelerators;
 pub mod clsact;
 mod follower;
 mod hook;
@@ -12,8 +13,9 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 
-pub use follower::{Follower, Report, TcPath};
-pub use hook::{Direction, Hook, device_programs, pinned_hooks};
+pub use accelerators::Accelerators;
+pub use follower::{Follower, Report};
+pub use hook::{Direction, Hook, LOOPBACK, TcPath, device_programs, pinned_hooks};
 
 use self::hook::{CONNECT, Effort, NAME_PEER};
 use self::link::PinnedLink;
@@ -39,6 +41,8 @@ pub struct Hooks {
     /// Where the socket programs go, if they can.
     cgroup: Option<Cgroup>,
     socket_path: bool,
+    /// The accelerators' hooks, on other devices than pods'.
+    node_hooks: BTreeMap<Hook, Program>,
     links: BTreeMap<Hook, PinnedLink>,
     /// The hooks that have had these programs.
     served: BTreeSet<Hook>,
@@ -79,6 +83,7 @@ impl Hooks {
             programs,
             cgroup,
             socket_path,
+            node_hooks: BTreeMap::new(),
             links,
             served: BTreeSet::new(),
             inherited,
@@ -107,25 +112,35 @@ impl Hooks {
         (device_programs(device).iter()).all(|(hook, _)| self.served.contains(hook))
     }
 
-    fn wanted(&self, devices: &BTreeSet<u32>) -> BTreeMap<Hook, Program> {
+    fn wanted(&self, devices: &BTreeSet<u32>, tc_path: TcPath) -> BTreeMap<Hook, Program> {
         // Sockets that took the socket path before it was turned off keep their peer's name.
         let name_peer = NAME_PEER
             .into_iter()
             .filter(|program| self.socket_path || self.links.contains_key(&Hook::Socket(*program)));
+        // It costs every TCP connection, so it is left out where the tc programs do its job.
+        let has_programs_everywhere = self.has_tcx && tc_path == TcPath::On;
         let sockets = name_peer
+            .chain((self.socket_path && !has_programs_everywhere).then_some(Program::Syn))
             .chain(CONNECT.into_iter().filter(|_| self.socket_path))
             .filter(|_| self.cgroup.is_some());
         sockets
             .map(|program| (Hook::Socket(program), program))
             .chain(devices.iter().copied().flat_map(device_programs))
+            .chain(self.node_hooks.clone())
+            .chain([(LOOPBACK, Program::Resend)])
             .collect()
     }
 
-    /// Puts the programs on the cgroup and on `devices`, and takes ours off all others. One
+    /// Puts the programs on the cgroup, `lo` and `devices`, and takes ours off all others. One
     /// hook's failure doesn't stop the rest. Checks that cost more than a system
     /// call are only made if `is_thorough`.
-    pub fn reconcile(&mut self, devices: &BTreeSet<u32>, is_thorough: bool) -> Round {
-        let (wanted, mut round) = (self.wanted(devices), Round::default());
+    pub fn reconcile(
+        &mut self,
+        devices: &BTreeSet<u32>,
+        tc_path: TcPath,
+        is_thorough: bool,
+    ) -> Round {
+        let (wanted, mut round) = (self.wanted(devices, tc_path), Round::default());
         let mut order: Vec<_> = wanted.iter().collect();
         // A new device is waiting. `connect` goes last, so that `getpeername` is ready for it.
         order
@@ -158,10 +173,10 @@ impl Hooks {
             self.inherited.remove(&hook);
             let removed = match (self.links.remove(&hook), hook) {
                 (Some(link), _) => link.remove(),
-                (None, Hook::Device(index, _)) => {
-                    clsact::detach(&mut self.netlink, &self.pins, index)
+                (None, Hook::Device(index, direction)) => {
+                    clsact::detach(&mut self.netlink, &self.pins, index, &[direction])
                 }
-                (None, Hook::Socket(_)) => Ok(()),
+                (None, Hook::Socket(_) | Hook::Xdp(_)) => Ok(()),
             };
             round
                 .failures
@@ -183,7 +198,7 @@ impl Hooks {
                     program,
                 );
             }
-            Hook::Device(index, _) => (Target::Device(index), index.into()),
+            Hook::Device(index, _) | Hook::Xdp(index) => (Target::Device(index), index.into()),
             Hook::Socket(_) => {
                 let cgroup = self.cgroup.as_ref().context("there is no cgroup")?;
                 (Target::Cgroup(cgroup.folder.as_fd()), cgroup.id)
@@ -211,7 +226,7 @@ pub fn detach_all(pins: &PinDir) -> Result<()> {
     }
     let mut netlink = Netlink::open()?;
     for link in Network::read(&mut netlink)?.links {
-        clsact::detach(&mut netlink, pins, link.index)
+        clsact::detach(&mut netlink, pins, link.index, &Direction::BOTH)
             .with_context(|| format!("can't detach from {:?}", link.name))?;
     }
     clsact::forget_all(pins);

@@ -18,8 +18,7 @@ pub fn recount(conntrack: &mut Conntrack, maps: &Maps) -> io::Result<bool> {
     // Each backend's stored count at the start, and what is found.
     let mut counts = HashMap::new();
     maps.loads.scan(|key, load| {
-        let is_backend = key != MemberKey::turns(key.service_port);
-        counts.extend(is_backend.then_some((key, (load.connections, 0))));
+        counts.extend(key.is_backend().then_some((key, (load.connections, 0))));
     })?;
     if counts.is_empty() {
         return Ok(false);

@@ -19,6 +19,7 @@ const CTA_TUPLE_ORIG: u16 = 1;
 const CTA_TUPLE_REPLY: u16 = 2;
 const CTA_STATUS: u16 = 3;
 const CTA_PROTOINFO: u16 = 4;
+const CTA_HELP: u16 = 5;
 const CTA_NAT_SRC: u16 = 6;
 const CTA_TIMEOUT: u16 = 7;
 const CTA_MARK: u16 = 8;
@@ -52,14 +53,18 @@ const CTA_PROTOINFO_TCP_STATE: u16 = 1;
 const CTA_PROTOINFO_TCP_FLAGS_ORIGINAL: u16 = 4;
 const CTA_PROTOINFO_TCP_FLAGS_REPLY: u16 = 5;
 const TCP_ESTABLISHED: u8 = 3;
-/// Netfilter missed the handshake, so it knows no window scale to check segments with.
+const TCP_CLOSE: u8 = 8;
+/// No segment is invalid for lying outside the window.
 const BE_LIBERAL: u8 = 0x08;
+/// Data awaits its ACK, which shortens the timeout. And an ACK is known, by which resets are judged.
+const SEQUENCE_NOTES: u8 = 0x10 | 0x20;
 /// Seen a reply, assured and confirmed.
 const STATUS_ESTABLISHED: u32 = 0b1110;
 
 const STATUS_SEEN_REPLY: u32 = 0b10;
 const STATUS_ASSURED: u32 = 0b100;
 const STATUS_DNAT: u32 = 1 << 5;
+const STATUS_SEQ_ADJUST: u32 = 1 << 6;
 /// From here on, both ends have closed or one has reset.
 const TCP_LAST_ACK: u8 = 6;
 
@@ -87,6 +92,8 @@ pub struct Entry {
     pub is_assured: bool,
     /// Netfilter changes its destination. It doesn't for IPVS, which only records the backend here.
     pub is_dnat: bool,
+    /// A helper reads its payload, or netfilter changes its sequence numbers.
+    pub needs_every_packet: bool,
     /// In nanoseconds since 1970, if `nf_conntrack_timestamp` is set.
     pub started: Option<u64>,
     /// As `enum tcp_conntrack` numbers it. `None` for another protocol.
@@ -102,6 +109,10 @@ pub struct Entry {
 impl Entry {
     pub fn is_open(&self) -> bool {
         self.tcp_state.is_none_or(|state| state < TCP_LAST_ACK)
+    }
+
+    pub fn is_established(&self) -> bool {
+        self.is_answered && self.tcp_state.is_none_or(|state| state == TCP_ESTABLISHED)
     }
 
     /// An entry whose directions are in different zones counts as in the default one.
@@ -204,6 +215,42 @@ impl Conntrack {
         }
     }
 
+    /// Has it accept a TCP connection's segments although it misses others.
+    pub fn be_liberal(&mut self, entry: &Entry) -> io::Result<()> {
+        self.update_tcp(entry, [BE_LIBERAL; 2], Vec::new(), None)
+    }
+
+    /// Has it forget what it concluded from those that it saw, and last `seconds` from now.
+    pub fn forget_sequences(&mut self, entry: &Entry, seconds: Option<u32>) -> io::Result<()> {
+        self.update_tcp(entry, [0, SEQUENCE_NOTES], Vec::new(), seconds)
+    }
+
+    /// As a reset would.
+    pub fn close(&mut self, entry: &Entry, seconds: Option<u32>) -> io::Result<()> {
+        let state = plain(CTA_PROTOINFO_TCP_STATE, &[TCP_CLOSE]);
+        self.update_tcp(entry, [0, SEQUENCE_NOTES], state, seconds)
+    }
+
+    fn update_tcp(
+        &mut self,
+        entry: &Entry,
+        flags_and_mask: [u8; 2],
+        state: Vec<u8>,
+        seconds: Option<u32>,
+    ) -> io::Result<()> {
+        let tcp = [
+            state,
+            plain(CTA_PROTOINFO_TCP_FLAGS_ORIGINAL, &flags_and_mask),
+            plain(CTA_PROTOINFO_TCP_FLAGS_REPLY, &flags_and_mask),
+        ];
+        let mut attributes = vec![nested(CTA_PROTOINFO, &[nested(CTA_PROTOINFO_TCP, &tcp)])];
+        attributes.extend(seconds.map(|seconds| plain(CTA_TIMEOUT, &seconds.to_be_bytes())));
+        match (self.0).request_encoded(NEW, 0, &message(&entry.flow.original, &attributes)) {
+            Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error),
+            _ => Ok(()),
+        }
+    }
+
     /// Removes the entry that has `tuple` in either direction, if there is one.
     pub fn remove(&mut self, tuple: &Tuple) -> io::Result<()> {
         match self.0.request_encoded(DELETE, 0, &message(tuple, &[])) {
@@ -235,6 +282,7 @@ impl Conntrack {
         let message = |tuple: &Tuple, attributes: &[Vec<u8>]| {
             [message(tuple, attributes), whole_zone.clone()].concat()
         };
+        // Netfilter missed the handshake, so it knows no window scale to check segments with.
         let tcp = [
             plain(CTA_PROTOINFO_TCP_STATE, &[TCP_ESTABLISHED]),
             plain(CTA_PROTOINFO_TCP_FLAGS_ORIGINAL, &[BE_LIBERAL; 2]),
@@ -346,6 +394,8 @@ pub(super) fn read_entry(attributes: &[u8]) -> Option<Entry> {
         is_answered: number(CTA_STATUS) & STATUS_SEEN_REPLY != 0,
         is_assured: number(CTA_STATUS) & STATUS_ASSURED != 0,
         is_dnat: number(CTA_STATUS) & STATUS_DNAT != 0,
+        needs_every_packet: number(CTA_STATUS) & STATUS_SEQ_ADJUST != 0
+            || attribute(attributes, CTA_HELP).is_some(),
         started: attribute(attributes, CTA_TIMESTAMP)
             .and_then(|times| array(times, CTA_TIMESTAMP_START))
             .map(u64::from_be_bytes),

@@ -31,7 +31,7 @@ const IDLE_RECOUNTS: Pace = Pace {
 pub enum Chore {
     /// These UDP frontends have changed or gone, or their backends have.
     CheckUdp(HashSet<FrontendKey>),
-    /// Nodes have been ejected, or flows may have begun while the rules or maps were wrong.
+    /// Nodes or backends have been ejected, or flows may have begun while the rules or maps were wrong.
     CheckAll,
     /// Go on with these maps, some of which are larger copies.
     Rebind(Box<Maps>),
@@ -74,14 +74,17 @@ impl Pass {
         self.all |= other.all;
     }
 
-    fn make(&self, maps: &Maps) -> io::Result<()> {
+    fn make(&self, maps: &Maps, just_changed: &HashSet<FrontendKey>) -> io::Result<()> {
         if !self.udp.is_empty() {
-            stale::remove_udp(&mut Conntrack::open()?, maps, Some(&self.udp))?;
+            stale::remove_udp(&mut Conntrack::open()?, maps, Some(&self.udp), just_changed)?;
         }
         if self.all {
             let mut conntrack = Conntrack::open()?;
-            stale::remove_udp(&mut conntrack, maps, None)?;
+            stale::remove_udp(&mut conntrack, maps, None, just_changed)?;
             stale::remove_doomed_handshakes(&mut conntrack, maps)?;
+        }
+        if self.all || !self.udp.is_empty() {
+            maps.signals().void_records()?;
         }
         Ok(())
     }
@@ -135,7 +138,7 @@ impl Worker {
                 (self.again).get_or_insert_with(|| (now + SECOND_PASS, Pass::default()));
             again.add(new);
         }
-        pass.make(&self.maps)
+        pass.make(&self.maps, &new.udp)
     }
 
     fn recount(&mut self) -> io::Result<()> {

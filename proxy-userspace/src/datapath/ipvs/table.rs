@@ -5,7 +5,7 @@ use std::{fs, io};
 
 use proxy_common::net::{Ip, TCP, Tuple, UDP};
 
-use crate::network::netlink::{Netlink, attribute, string};
+use crate::network::netlink::Netlink;
 
 /// The text of a file of `/proc/net`, which is empty if the kernel lacks that protocol.
 pub(super) fn listing(name: &str) -> io::Result<String> {
@@ -60,17 +60,7 @@ pub(super) fn flush() -> io::Result<()> {
     if fs::read_to_string(parameter)?.trim() == "0" {
         fs::write(parameter, "1")?;
     }
-    let mut netlink = Netlink::open_generic()?;
-    let query = [
-        vec![libc::CTRL_CMD_GETFAMILY as u8, VERSION, 0, 0],
-        string(libc::CTRL_ATTR_FAMILY_NAME as u16, "IPVS"),
-    ];
-    let answer = netlink.request_encoded(libc::GENL_ID_CTRL as u16, 0, &query.concat())?;
-    let family = answer.and_then(|answer| {
-        let id = attribute(answer.get(4..)?, libc::CTRL_ATTR_FAMILY_ID as u16)?;
-        Some(u16::from_ne_bytes(*id.first_chunk()?))
-    });
-    let family = family.ok_or(io::ErrorKind::InvalidData)?;
+    let (mut netlink, family) = Netlink::open_generic("IPVS")?;
     (netlink.request_encoded(family, 0, &[FLUSH, VERSION, 0, 0])).map(drop)
 }
 

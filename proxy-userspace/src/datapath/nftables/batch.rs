@@ -56,6 +56,26 @@ pub struct Hook {
     pub priority: i32,
 }
 
+pub fn chain(name: &str, rules: Vec<Rule>) -> Chain {
+    Chain {
+        name: name.into(),
+        hook: None,
+        rules,
+    }
+}
+
+pub fn base_chain(name: &str, hook: (&'static str, i32, i32), rules: Vec<Rule>) -> Chain {
+    let (kind, number, priority) = hook;
+    Chain {
+        hook: Some(Hook {
+            kind,
+            number,
+            priority,
+        }),
+        ..chain(name, rules)
+    }
+}
+
 /// The payload of a message about `table`.
 pub fn payload(family: Family, table: &str, attributes: &[Vec<u8>]) -> Vec<u8> {
     let family = match family {

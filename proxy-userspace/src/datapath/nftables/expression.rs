@@ -1,7 +1,10 @@
 //! The steps that nftables rules are made of. Each attribute's number is its place in that
 //! expression's list in `linux/netfilter/nf_tables.h`.
 
+use std::net::{Ipv4Addr, Ipv6Addr};
 use std::os::fd::{AsRawFd, BorrowedFd};
+
+use proxy_common::node::LOOPBACK_INDEX;
 
 use crate::model::Family;
 use crate::network::netlink::{big_endian, nested, plain, string};
@@ -28,6 +31,7 @@ pub struct Field {
 impl Field {
     pub const SOURCE_PORT: Self = Self::transport(0, 2);
     pub const DESTINATION_PORT: Self = Self::transport(2, 2);
+    pub const ICMP_TYPE: Self = Self::transport(0, 1);
     pub const TCP_FLAGS: Self = Self::transport(13, 1);
 
     const fn transport(offset: u32, len: u32) -> Self {
@@ -114,6 +118,44 @@ pub fn meta(key: i32) -> Expression {
 pub fn set_mark() -> Expression {
     let key = libc::NFT_META_MARK.cast_unsigned();
     expression("meta", &[big_endian(2, key), big_endian(3, FIRST.0)])
+}
+
+/// Sends a copy of the packet to `lo`, by way of the OUTPUT hook. The copy is told by its
+/// `priority`, and has passed that hook before the packet goes on.
+pub fn copy_to_loopback(family: Family, priority: u32) -> Expression {
+    let key = libc::NFT_META_PRIORITY.cast_unsigned();
+    let set_priority =
+        |from: Register| expression("meta", &[big_endian(2, key), big_endian(3, from.0)]);
+    let localhost = match family {
+        Family::V4 => Ipv4Addr::LOCALHOST.octets().to_vec(),
+        Family::V6 => Ipv6Addr::LOCALHOST.octets().to_vec(),
+    };
+    [
+        expression("meta", &[big_endian(1, THIRD.0), big_endian(2, key)]),
+        constant(&priority.to_ne_bytes(), FIRST),
+        set_priority(FIRST),
+        constant(&localhost, FIRST),
+        constant(&LOOPBACK_INDEX.to_ne_bytes(), SECOND),
+        expression("dup", &[big_endian(1, FIRST.0), big_endian(2, SECOND.0)]),
+        set_priority(THIRD),
+    ]
+    .concat()
+}
+
+pub fn has_priority(priority: u32) -> Expression {
+    [
+        meta(libc::NFT_META_PRIORITY),
+        equals(&priority.to_ne_bytes()),
+    ]
+    .concat()
+}
+
+pub fn has_protocol(protocol: u8) -> Expression {
+    [meta(libc::NFT_META_L4PROTO), equals(&[protocol])].concat()
+}
+
+pub fn leave_untracked() -> Expression {
+    expression("notrack", &[])
 }
 
 /// The register becomes `(register & mask) ^ flip`.
@@ -232,6 +274,10 @@ pub fn jump(chain: &str) -> Expression {
 
 pub fn goto(chain: &str) -> Expression {
     verdict(libc::NFT_GOTO, Some(chain))
+}
+
+pub fn accept() -> Expression {
+    verdict(libc::NF_ACCEPT, None)
 }
 
 pub fn discard() -> Expression {

@@ -8,7 +8,7 @@ use tokio::sync::watch;
 
 use super::rules::{self, Options};
 use super::table::{self, Table};
-use super::{localnet, missing_modules};
+use super::{localnet, missing_for_retries, missing_modules};
 use crate::datapath::conntrack::{Chore, Chores};
 use crate::datapath::{PinDir, Programs};
 use crate::metrics::Metrics;
@@ -28,6 +28,7 @@ struct State {
     /// It owns the tables. `None` until netfilter can be reached.
     netlink: Option<Netlink>,
     options: Options,
+    can_copy: bool,
     programs: Programs,
     pins: Arc<PinDir>,
     chores: Chores,
@@ -51,9 +52,13 @@ impl Keeper {
         metrics: Arc<Metrics>,
     ) -> Result<Self> {
         let (sender, problem) = watch::channel(None);
+        let lack = missing_for_retries().inspect(|lack| {
+            tracing::warn!("failed handshakes can't be retried: the kernel lacks {lack}");
+        });
         let mut state = State {
             netlink: None,
             options,
+            can_copy: lack.is_none(),
             programs,
             pins,
             chores,
@@ -134,7 +139,7 @@ impl State {
         }
         self.exposed.clear();
         for family in super::families() {
-            let chains = rules::chains(family, &self.options, &self.programs);
+            let chains = rules::chains(family, &self.options, &self.programs, self.can_copy);
             for table in Table::needed(netlink, family) {
                 table
                     .write(netlink, &chains)
@@ -162,7 +167,8 @@ impl State {
         }
         for (table, written) in &mut self.exposed {
             if table.fingerprint(netlink)? != *written {
-                let chains = rules::chains(table.family, &self.options, &self.programs);
+                let chains =
+                    rules::chains(table.family, &self.options, &self.programs, self.can_copy);
                 table.write(netlink, &chains)?;
                 *written = table.fingerprint(netlink)?;
                 self.metrics.note_repairs("table", "the nftables table", 1);

@@ -2,19 +2,22 @@
 
 pub mod batch;
 pub mod expression;
+mod handshakes;
 mod keeper;
 mod localnet;
 mod modules;
+pub(super) mod resets;
 mod rules;
 pub(super) mod shelter;
 mod table;
+mod tuples;
 
 use std::path::Path;
 
 use anyhow::{Context, Result};
 
 pub use self::keeper::Keeper;
-pub use self::modules::missing_modules;
+pub use self::modules::{missing_for_retries, missing_modules};
 pub use self::rules::Options;
 pub use self::table::{OWNED_TABLE, TABLE, Table};
 use super::PinDir;

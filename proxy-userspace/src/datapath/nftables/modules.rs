@@ -2,9 +2,8 @@
 
 use std::io;
 
-use super::batch::Batch;
+use super::batch::{Batch, base_chain};
 use super::expression::{self as step, FIRST, SECOND};
-use super::rules::base_chain;
 use crate::datapath::conntrack::Conntrack;
 use crate::model::Family;
 use crate::network::netlink::{Netlink, big_endian, string};
@@ -50,6 +49,30 @@ pub fn missing_modules() -> Vec<&'static str> {
         missing.push("nf_conntrack_netlink");
     }
     missing
+}
+
+/// What this kernel lacks to copy a packet and have conntrack look at the copy, as retries do.
+pub fn missing_for_retries() -> Option<&'static str> {
+    let mut netlink = Netlink::open_netfilter().ok()?;
+    let copies = super::families().map(|family| {
+        let module = match family {
+            Family::V4 => "the module nft_dup_ipv4",
+            Family::V6 => "the module nft_dup_ipv6",
+        };
+        (module, family, step::copy_to_loopback(family, 0))
+    });
+    let zones = ("conntrack zones", Family::V4, step::set_zone(0));
+    copies.chain([zones]).find_map(|(name, family, step)| {
+        let chain = base_chain(
+            "trial",
+            ("filter", libc::NF_INET_LOCAL_OUT, 0),
+            vec![vec![step]],
+        );
+        let trial = Batch::new(family, "ebpf-proxy-trial")
+            .add_table(0)
+            .add_chains(&[chain]);
+        lacks(trial.try_out(&mut netlink)).then_some(name)
+    })
 }
 
 /// Asks for the match's revision, as iptables does.

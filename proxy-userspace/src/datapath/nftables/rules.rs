@@ -8,10 +8,12 @@ use std::net::IpAddr;
 use std::ops::RangeInclusive;
 
 use ipnet::IpNet;
+use proxy_common::net::TCP;
 use proxy_common::readout::{PORT_GUESSES, PORT_QUESTIONS};
 
-use super::batch::{Chain, Hook, Rule};
+use super::batch::{Chain, Rule, base_chain, chain};
 use super::expression::{self as step, Expression, FIRST, Field, SECOND, THIRD, goto, jump};
+use super::handshakes;
 use crate::datapath::{Program, Programs};
 use crate::model::Family;
 
@@ -29,13 +31,17 @@ pub struct Options {
     pub snat_ports: Option<RangeInclusive<u16>>,
     /// NodePorts are served on 127.0.0.1, which needs `route_localnet`.
     pub localhost_node_ports: bool,
-    /// Node ejection needs to see which handshakes are answered.
-    pub watches_handshakes: bool,
     /// Most backends are in these, so they make the best guess.
     pub pod_ranges: Vec<IpNet>,
 }
 
-pub fn chains(family: Family, options: &Options, programs: &Programs) -> Vec<Chain> {
+/// `can_copy`: the kernel has the `dup` expression.
+pub fn chains(
+    family: Family,
+    options: &Options,
+    programs: &Programs,
+    can_copy: bool,
+) -> Vec<Chain> {
     let rules = Rules {
         family,
         options,
@@ -44,35 +50,10 @@ pub fn chains(family: Family, options: &Options, programs: &Programs) -> Vec<Cha
     let mut chains = rules.entry_chains();
     chains.extend(rules.answer_chains());
     chains.push(rules.masquerade_chain());
-    chains.extend(options.watches_handshakes.then(|| rules.handshake_chain()));
+    chains.extend(handshakes::chains(family, programs, can_copy));
     let serves_localhost = options.localhost_node_ports && family == Family::V4;
     chains.extend(serves_localhost.then(|| rules.martian_chain()));
     chains
-}
-
-fn chain(name: &str, rules: Vec<Rule>) -> Chain {
-    Chain {
-        name: name.into(),
-        hook: None,
-        rules,
-    }
-}
-
-pub(super) fn base_chain(name: &str, hook: (&'static str, i32, i32), rules: Vec<Rule>) -> Chain {
-    let (kind, number, priority) = hook;
-    Chain {
-        hook: Some(Hook {
-            kind,
-            number,
-            priority,
-        }),
-        ..chain(name, rules)
-    }
-}
-
-fn is_tcp() -> Expression {
-    let tcp = step::equals(&[proxy_common::net::TCP]);
-    [step::meta(libc::NFT_META_L4PROTO), tcp].concat()
 }
 
 struct Rules<'a> {
@@ -125,7 +106,7 @@ impl Rules<'_> {
             vec![self.ask(Program::ConfirmDrop), step::discard()],
         ];
         let refuse = vec![
-            vec![is_tcp(), step::reject_with_reset()],
+            vec![step::has_protocol(TCP), step::reject_with_reset()],
             vec![step::reject_as_port_unreachable(self.family)],
         ];
         let mut chains = vec![chain("answer", answer), chain("refuse", refuse)];
@@ -247,25 +228,11 @@ impl Rules<'_> {
         base_chain("postrouting", hook, vec![rule])
     }
 
-    fn handshake_chain(&self) -> Chain {
-        use proxy_common::tcp::{ACK, RST, SYN};
-        let rule = vec![
-            is_tcp(),
-            step::load(Field::TCP_FLAGS, FIRST),
-            step::has_any(&[SYN | RST]),
-            step::load(Field::TCP_FLAGS, FIRST),
-            step::has_any(&[ACK]),
-            self.ask(Program::NoteHandshake),
-        ];
-        let hook = ("filter", libc::NF_INET_PRE_ROUTING, libc::NF_IP_PRI_RAW);
-        base_chain("handshakes", hook, vec![rule])
-    }
-
     /// `route_localnet` would let a neighbour reach whatever listens on 127.0.0.1.
     fn martian_chain(&self) -> Chain {
         const ESTABLISHED_OR_RELATED: u32 = 0b110;
         const DNAT: u32 = 1 << 5;
-        let accept_if = |load, test| vec![load, test, step::verdict(libc::NF_ACCEPT, None)];
+        let accept_if = |load, test| vec![load, test, step::accept()];
         let has =
             |key, bits: u32| accept_if(step::conntrack(key), step::has_any(&bits.to_ne_bytes()));
         let first_byte = step::load(Field::destination(Family::V4).byte(0), FIRST);

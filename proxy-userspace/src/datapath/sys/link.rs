@@ -18,8 +18,10 @@ pub enum Target<'a> {
 
 pub fn create_link(program: BorrowedFd, target: Target, hook: AttachType) -> io::Result<OwnedFd> {
     const BEFORE_OTHERS: u32 = 1 << 3;
+    const IN_DRIVER: u32 = 1 << 2;
     let (target, flags) = match target {
         Target::Cgroup(fd) => (number(fd), 0),
+        Target::Device(index) if hook == AttachType::BPF_XDP => (index, IN_DRIVER),
         Target::Device(index) => (index, BEFORE_OTHERS),
     };
     // SAFETY: the call takes no address, and returns a new descriptor.
@@ -99,6 +101,7 @@ pub fn link_state(link: BorrowedFd) -> io::Result<LinkState> {
         let target = if info.type_ == CGROUP_LINK {
             info.__bindgen_anon_1.cgroup.cgroup_id
         } else {
+            // An XDP link has it in the same place.
             info.__bindgen_anon_1.tcx.ifindex.into()
         };
         Ok(LinkState {

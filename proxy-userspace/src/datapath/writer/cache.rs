@@ -69,6 +69,12 @@ impl<T: Pod + PartialEq + Hash> Value for T {
 #[derive(PartialEq, Hash)]
 pub struct UnpaddedName(Box<str>);
 
+impl UnpaddedName {
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+}
+
 impl Value for UnpaddedName {
     type Stored = PortName;
 

@@ -1,6 +1,6 @@
 //! Whether a Service fits in the tables, and what is left of one that doesn't.
 
-use proxy_common::service::{ServicePortId, Set};
+use proxy_common::service::{BackendKey, Set};
 
 use super::tables::{Tables, slots_from};
 use super::{ServiceRows, Writer};
@@ -29,6 +29,9 @@ impl Writer {
                 Table::Loads => tables
                     .loads
                     .shortfall_for(ports().flat_map(|port| &port.loads).copied()),
+                Table::Splits => tables
+                    .splits
+                    .shortfall_for(ports().flat_map(|port| port.splits()).map(|(key, _)| key)),
                 Table::ClusterIps => tables
                     .cluster_ips
                     .shortfall_for(rows.cluster_ips.iter().copied()),
@@ -62,12 +65,9 @@ impl Writer {
     fn new_slots(&self, rows: &ServiceRows) -> usize {
         let mut new = 0;
         for port in &rows.ports {
-            for (set, slots) in Set::ALL.iter().zip(&port.sets) {
+            for (set, slots) in port.sets() {
                 if !slots.backends.is_empty() {
-                    new += slots
-                        .backends
-                        .len()
-                        .saturating_sub(self.slots_held(port.id, *set));
+                    new += slots.backends.len().saturating_sub(self.slots_held(set));
                 }
             }
         }
@@ -75,10 +75,10 @@ impl Writer {
     }
 
     /// One past the last slot of a set.
-    pub(super) fn slots_held(&self, port: ServicePortId, set: Set) -> usize {
+    pub(super) fn slots_held(&self, set: BackendKey) -> usize {
         self.tables
             .backends
-            .range(slots_from(port, set, 0))
+            .range(slots_from(set, 0))
             .next_back()
             .map_or(0, |(key, _)| key.slot as usize + 1)
     }
@@ -103,8 +103,19 @@ impl Writer {
             port.loads
                 .retain(|key| loads_fit || loads.get(key).is_some());
             port.retain_frontends(|key| self.tables.services.get(key).is_some());
-            for (set, slots) in Set::ALL.iter().zip(&mut port.sets) {
-                slots.backends.truncate(self.slots_held(port.id, *set));
+            if (self
+                .tables
+                .splits
+                .shortfall_for(port.splits().map(|(key, _)| key)))
+            .is_some()
+            {
+                port.branches.truncate(1);
+            }
+            for (number, branch) in (0..).zip(&mut port.branches) {
+                for (set, slots) in Set::ALL.iter().zip(&mut branch.sets) {
+                    let set = BackendKey::new(port.id, *set, 0).in_branch(number);
+                    slots.backends.truncate(self.slots_held(set));
+                }
             }
         }
     }

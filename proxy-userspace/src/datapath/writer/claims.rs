@@ -72,6 +72,11 @@ impl Claims {
         (first.0 == key).then_some(*frontend)
     }
 
+    pub fn of_port(&self, port: ServicePortId) -> Vec<(FrontendKey, Frontend)> {
+        let claim = |(key, rank)| Some((key, *self.ranked.get(&(key, rank, port))?));
+        self.listed(port).into_iter().filter_map(claim).collect()
+    }
+
     pub fn has_port(&self, port: ServicePortId) -> bool {
         !self.listed(port).is_empty()
     }

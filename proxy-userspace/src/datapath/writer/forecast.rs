@@ -35,7 +35,7 @@ impl<'a> Forecast<'a> {
             for port in &plan.ports {
                 let rows = PortRows::new(service, port, None);
                 forecast.backends +=
-                    (rows.sets.iter().map(|set| set.backends.len())).sum::<usize>();
+                    (rows.sets().map(|(_, set)| set.backends.len())).sum::<usize>();
                 owners.insert(rows.id, service);
                 let frontends = claims.replace(rows.id, rows.frontends());
                 asked.extend(frontends.into_iter().map(|frontend| (frontend, rows.id)));

@@ -11,11 +11,13 @@
 //! Every step compares against what the kernel holds, so it can be repeated
 //! after an error, and picked up by the next agent after a crash.
 
+mod amend;
 mod audit;
 mod cache;
 mod capacity;
 mod claims;
 mod forecast;
+mod ramps;
 mod rows;
 mod tables;
 #[cfg(test)]
@@ -24,13 +26,14 @@ mod tests;
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::io;
 use std::net::IpAddr;
+use std::ops::RangeInclusive;
 
 use ipnet::IpNet;
 use proxy_common::hashing;
 use proxy_common::net::{Ip, UDP};
 use proxy_common::prefilter::FilterBit;
 use proxy_common::service::{
-    BackendKey, ClusterIp, Frontend, FrontendKey, Load, ServicePortId, Set,
+    Backend, BackendKey, ClusterIp, Frontend, FrontendKey, Load, ServicePortId, Set,
 };
 use smallvec::SmallVec;
 
@@ -44,7 +47,10 @@ pub use tables::Tables;
 use self::cache::{UnpaddedName, Value};
 use self::claims::Claims;
 use self::rows::PortRows;
-use self::tables::{frontend_bit, member_bit, members_of, service_range_bits, slots_from};
+use self::tables::{
+    backend_bit, branches_from, frontend_bit, member_bit, members_of, service_range_bits,
+    slots_from,
+};
 use crate::model::ServiceKey;
 use crate::plan::ServicePlan;
 
@@ -78,6 +84,15 @@ struct Holdings {
     cluster_ips: SmallVec<[Ip; 1]>,
 }
 
+/// A backend that has left every set of a port.
+#[derive(Clone, Debug)]
+pub struct Departure {
+    /// `None` if it was deleted while no agent ran.
+    pub service: Option<ServiceKey>,
+    pub service_port: ServicePortId,
+    pub backend: Backend,
+}
+
 pub struct Writer {
     pub tables: Tables,
     claims: Claims,
@@ -88,6 +103,7 @@ pub struct Writer {
     foreign_ips: BTreeSet<Ip>,
     /// The UDP frontends whose flows may have lost their backend.
     changed_udp: HashSet<FrontendKey>,
+    departures: Vec<Departure>,
     /// How many bits the prefilter had when it was last tidied.
     tidied_bits: u32,
 }
@@ -113,6 +129,7 @@ impl Writer {
             cluster_ip_holders: HashMap::new(),
             foreign_ips,
             changed_udp: HashSet::new(),
+            departures: Vec::new(),
             tidied_bits: 0,
         }
     }
@@ -120,6 +137,23 @@ impl Writer {
     /// The UDP frontends that have been written or removed since the last call.
     pub fn take_changed_udp(&mut self) -> HashSet<FrontendKey> {
         std::mem::take(&mut self.changed_udp)
+    }
+
+    /// The backends that have left since the last call. One may come more than once.
+    pub fn take_departures(&mut self) -> Vec<Departure> {
+        std::mem::take(&mut self.departures)
+    }
+
+    /// The distinct backends that a port has, but for its failover sets.
+    pub fn backends_of(&self, id: ServicePortId) -> BTreeSet<Backend> {
+        let slots = self.tables.backends.range(branches_from(id, 0));
+        let usual = slots.filter(|(key, _)| key.in_branch(0).set != Set::Failover as u32);
+        usual.map(|(_, backend)| *backend).collect()
+    }
+
+    /// As `namespace/name:port`, or empty.
+    pub fn name_of(&self, id: ServicePortId) -> &str {
+        self.tables.names.get(&id).map_or("", UnpaddedName::as_str)
     }
 
     /// Makes its own records take less memory. It writes nothing.
@@ -148,7 +182,11 @@ impl Writer {
     /// Writes a Service, which must fit.
     pub fn write(&mut self, key: &ServiceKey, rows: &ServiceRows) -> io::Result<()> {
         let mut held = self.holdings.remove(key).unwrap_or_default();
+        let earlier = self.departures.len();
         let result = self.write_over(&mut held, rows);
+        for departure in &mut self.departures[earlier..] {
+            departure.service = Some(key.clone());
+        }
         if !held.ports.is_empty() || !held.cluster_ips.is_empty() {
             held.ports.shrink_to_fit();
             held.cluster_ips.shrink_to_fit();
@@ -207,7 +245,9 @@ impl Writer {
     /// Pin layout 1 kept a large hashed set as a slot for each bucket. Before any of those slots
     /// is overwritten, this has the programs score them all, which finds the same winners.
     fn retire_hash_table(&mut self, port: &PortRows) -> io::Result<()> {
-        let is_table = |set: &Set| self.slots_held(port.id, *set) == hashing::BUCKETS as usize;
+        let is_table = |set: &Set| {
+            self.slots_held(BackendKey::new(port.id, *set, 0)) == hashing::BUCKETS as usize
+        };
         if !port.is_hashed || !Set::ALL.iter().any(is_table) {
             return Ok(());
         }
@@ -230,11 +270,29 @@ impl Writer {
 
     /// Adds what a port's frontends will lead to.
     fn write_backing(&mut self, port: &PortRows) -> io::Result<()> {
+        self.start_ramps(port)?;
         let tables = &mut self.tables;
         tables.names.put(port.id, UnpaddedName::of(port.name))?;
         port.ranges
             .iter()
             .try_for_each(|key| tables.ranges.put(*key, 1).map(drop))?;
+        self.write_members(port)?;
+        for (set, slots) in port.sets() {
+            let present = self.tables.backends.range(slots_from(set, 0));
+            for (slot, backend) in slots.writes(present.map(|(key, backend)| (key.slot, *backend)))
+            {
+                self.note_departures(slots_from(set, slot), 1, Some(port));
+                backend_bit(&backend).map_or(Ok(()), |bit| self.tables.set_bit(bit))?;
+                self.tables
+                    .backends
+                    .put(BackendKey { slot, ..set }, backend)?;
+            }
+        }
+        (port.splits()).try_for_each(|(key, split)| self.tables.splits.put(key, split).map(drop))
+    }
+
+    fn write_members(&mut self, port: &PortRows) -> io::Result<()> {
+        let tables = &mut self.tables;
         port.loads
             .iter()
             .try_for_each(|key| tables.loads.put(*key, Load::default()).map(drop))?;
@@ -244,18 +302,25 @@ impl Writer {
                 tables.members.put(*key, *member)?;
             }
         }
-        for (set, slots) in Set::ALL.iter().zip(&port.sets) {
-            let present = tables
-                .backends
-                .range(slots_from(port.id, *set, 0))
-                .map(|(key, backend)| (key.slot, *backend));
-            for (slot, backend) in slots.writes(present) {
-                tables
-                    .backends
-                    .put(BackendKey::new(port.id, *set, slot), backend)?;
+        Ok(())
+    }
+
+    /// Call it before the first `count` of `slots` are overwritten or removed.
+    fn note_departures(
+        &mut self,
+        slots: RangeInclusive<BackendKey>,
+        count: usize,
+        port: Option<&PortRows>,
+    ) {
+        for (key, backend) in self.tables.backends.range(slots).take(count) {
+            if !port.is_some_and(|port| port.has_backend(backend.endpoint())) {
+                self.departures.push(Departure {
+                    service: None,
+                    service_port: key.service_port,
+                    backend: *backend,
+                });
             }
         }
-        Ok(())
     }
 
     /// Switches the frontends of the ports `ids`, and clears up behind them. Those
@@ -269,6 +334,16 @@ impl Writer {
                     .replace(*id, rows_of(id).into_iter().flat_map(PortRows::frontends)),
             );
         }
+        self.write_frontends(keys)?;
+        for id in ids {
+            self.claims.settle(*id);
+            self.remove_leftovers(*id, rows_of(id))?;
+        }
+        Ok(())
+    }
+
+    /// Gives each its winner, if it has one.
+    fn write_frontends(&mut self, keys: Vec<FrontendKey>) -> io::Result<()> {
         for key in keys {
             self.changed_udp
                 .extend((key.protocol == UDP).then_some(key));
@@ -280,21 +355,24 @@ impl Writer {
                 None => self.tables.services.remove(&key)?,
             };
         }
-        for id in ids {
-            self.claims.settle(*id);
-            self.remove_leftovers(*id, rows_of(id))?;
-        }
         Ok(())
     }
 
     fn remove_leftovers(&mut self, id: ServicePortId, port: Option<&PortRows>) -> io::Result<()> {
-        let tables = &mut self.tables;
-        for set in Set::ALL {
-            let count = port.map_or(0, |port| port.sets[*set as usize].backends.len());
-            tables
-                .backends
-                .retain(slots_from(id, *set, count as u32), |_| false)?;
+        let branches = port.map_or(0, |port| port.branches.len() as u8);
+        self.tables
+            .splits
+            .retain(branches_from(id, 0), |_| branches > 1)?;
+        let sets = port.into_iter().flat_map(PortRows::sets);
+        let spare = sets.map(|(set, slots)| slots_from(set, slots.backends.len() as u32));
+        for slots in spare.chain([branches_from(id, branches)]) {
+            self.note_departures(slots.clone(), usize::MAX, port);
+            self.tables.backends.retain(slots, |_| false)?;
         }
+        let tables = &mut self.tables;
+        tables.ramps.retain(members_of(id), |key| {
+            port.is_some_and(|port| port.slow_start.is_some() && port.has_backend(key.endpoint()))
+        })?;
         tables.members.retain(members_of(id), |key| {
             port.is_some_and(|port| {
                 port.members
@@ -392,6 +470,8 @@ impl Writer {
             .chain(tables.backends.iter().map(|(key, _)| key.service_port))
             .chain(tables.members.iter().map(|(key, _)| key.service_port))
             .chain(tables.loads.iter().map(|(key, _)| key.service_port))
+            .chain(tables.ramps.iter().map(|(key, _)| key.service_port))
+            .chain(tables.splits.iter().map(|(key, _)| key.service_port))
             .chain(tables.ranges.iter().map(|(key, _)| key.owner()));
         let orphaned_ports: BTreeSet<_> = owners.filter(|id| !held.contains(id)).collect();
         orphaned_ports

@@ -1,14 +1,16 @@
 //! A plan, as the map entries that it comes to. Pure.
 
 use std::net::SocketAddr;
+use std::time::Duration;
 
 use ipnet::IpNet;
 use proxy_common::hashing;
 use proxy_common::net::{Ip, SCTP, TCP, UDP};
 use proxy_common::service::{
-    Backend, Frontend, FrontendKey, FrontendKind, Member, MemberKey, NodeId, PortName, RangeKey,
-    Scheduler, ServicePortId, Set,
+    Backend, BackendKey, Feature, Frontend, FrontendKey, FrontendKind, Member, MemberKey, NodeId,
+    PortName, RangeKey, Scheduler, ServicePortId, Set,
 };
+use proxy_common::split::Split;
 
 use crate::model::{Family, ServiceKey};
 use crate::plan::{self, Policy, PortPlan, Protocol};
@@ -24,15 +26,23 @@ pub struct PortRows {
     pub is_hashed: bool,
     /// Their slot counts and digest are filled in by [`Self::frontends`].
     frontends: Vec<(FrontendKey, Frontend)>,
-    /// Indexed by [`Set`].
-    pub sets: [Slots; 3],
+    /// The Service's own, and then one for each target of its split.
+    pub branches: Vec<Branch>,
+    pub slow_start: Option<Duration>,
     /// The rest are sorted by key.
     pub members: Vec<(MemberKey, Member)>,
     pub loads: Vec<MemberKey>,
     pub ranges: Vec<RangeKey>,
 }
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug)]
+pub struct Branch {
+    percent: u8,
+    /// Indexed by [`Set`].
+    pub sets: [Slots; 3],
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Slots {
     /// Sorted by address.
     pub backends: Vec<Backend>,
@@ -97,20 +107,24 @@ impl PortRows {
     /// `failover` is the same port's plan with the ejected nodes left out.
     pub fn new(service: &ServiceKey, port: &PortPlan, failover: Option<&PortPlan>) -> Self {
         let id = service_port_id(service, port.name.as_str(), port.protocol, port.family);
-        let sets = sets(id, port, failover);
+        let branches = branches(id, port, failover);
         let is_udp = port.protocol == Protocol::Udp;
         let members = if is_udp || port.affinity_seconds.is_some() {
-            members(id, failover.unwrap_or(port), &sets)
+            members(id, failover.unwrap_or(port), &branches)
         } else {
             Vec::new()
         };
         let loads = match port.scheduler {
-            Scheduler::RoundRobin => vec![MemberKey::turns(id)],
-            Scheduler::LeastConnection => port
-                .backends
-                .iter()
-                .map(|backend| MemberKey::new(id, endpoint(backend.address)))
+            Scheduler::RoundRobin => (0..branches.len() as u8)
+                .map(|branch| MemberKey::turns(id, branch))
                 .collect(),
+            Scheduler::LeastConnection => {
+                let key = |backend: &plan::Backend| MemberKey::new(id, endpoint(backend.address));
+                let mut keys = Vec::from_iter(all_backends(port).map(key));
+                keys.sort();
+                keys.dedup();
+                keys
+            }
             Scheduler::Random | Scheduler::Maglev | Scheduler::MaglevPort => Vec::new(),
         };
         let ranges = port
@@ -138,8 +152,9 @@ impl PortRows {
                 .iter()
                 .map(|frontend| frontend_row(id, port, frontend))
                 .collect(),
-            is_hashed: port.scheduler.is_hashed(),
-            sets: sets.map(|backends| Slots { backends }),
+            is_hashed: port.scheduler.is_hashed() || port.has_direct_return(),
+            branches,
+            slow_start: port.care.slow_start,
             members,
             loads,
             ranges,
@@ -147,8 +162,10 @@ impl PortRows {
     }
 
     pub fn frontends(&self) -> impl Iterator<Item = (FrontendKey, Frontend)> + Clone {
-        let [cluster_backends, local_backends, failover_backends] =
-            self.sets.each_ref().map(|set| set.backends.len() as u32);
+        let [cluster_backends, local_backends, failover_backends] = self.branches[0]
+            .sets
+            .each_ref()
+            .map(|set| set.backends.len() as u32);
         let hash_digest = self.hash_digest();
         self.frontends.iter().map(move |(key, frontend)| {
             (
@@ -166,7 +183,7 @@ impl PortRows {
 
     /// A frontend holds one digest, so it is of the large set that gets the most connections.
     fn hash_digest(&self) -> u32 {
-        let backends = |set: Set| &self.sets[set as usize].backends;
+        let backends = |set: Set| &self.branches[0].sets[set as usize].backends;
         let cached = [Set::Failover, Set::Cluster, Set::Local]
             .into_iter()
             .find(|set| self.is_hashed && backends(*set).len() > LARGEST_UNCACHED_SET);
@@ -175,6 +192,39 @@ impl PortRows {
                 .iter()
                 .map(|backend| hashing::digest_term(backend.endpoint()));
             hashing::set_digest(set, terms.fold(0, u32::wrapping_add))
+        })
+    }
+
+    /// Every set of every branch, by the key of its first slot.
+    pub fn sets(&self) -> impl Iterator<Item = (BackendKey, &Slots)> {
+        (0..).zip(&self.branches).flat_map(move |(number, branch)| {
+            let key = move |set: &Set| BackendKey::new(self.id, *set, 0).in_branch(number);
+            Set::ALL.iter().map(key).zip(&branch.sets)
+        })
+    }
+
+    /// The entries of `splits`.
+    pub fn splits(&self) -> impl Iterator<Item = (BackendKey, Split)> + Clone {
+        let sets = Set::ALL.iter().filter(|_| self.branches.len() > 1);
+        sets.map(|set| {
+            let slots = |branch: &Branch| branch.sets[*set as usize].backends.len() as u32;
+            let targets = self.branches[1..]
+                .iter()
+                .map(|branch| (branch.percent, slots(branch)));
+            (
+                BackendKey::new(self.id, *set, 0),
+                Split::new(slots(&self.branches[0]), targets),
+            )
+        })
+    }
+
+    /// Whether any set has a backend at `endpoint`.
+    pub fn has_backend(&self, endpoint: (Ip, u16)) -> bool {
+        (self.sets()).any(|(_, slots)| {
+            slots
+                .backends
+                .binary_search_by_key(&endpoint, Backend::endpoint)
+                .is_ok()
         })
     }
 
@@ -189,9 +239,21 @@ pub fn frontend_row(
     frontend: &plan::Frontend,
 ) -> (FrontendKey, Frontend) {
     let key = FrontendKey::new(protocol_number(port.protocol), endpoint(frontend.address));
-    let local = port
-        .backends
-        .iter()
+    let features = [
+        (Feature::ConntrackOnly, port.conntrack_only),
+        (Feature::Ejection, port.care.ejects),
+        (Feature::SlowStart, port.care.slow_start.is_some()),
+        (Feature::Split, !port.split.is_empty()),
+    ];
+    let features = features
+        .into_iter()
+        .filter_map(|(feature, is_on)| is_on.then_some(feature));
+    let retries = if port.protocol == Protocol::Tcp {
+        port.care.retries
+    } else {
+        0
+    };
+    let local = all_backends(port)
         .find(|backend| backend.local && (backend.in_cluster_set || backend.in_local_set));
     let value = Frontend {
         tag: key.tag(),
@@ -206,14 +268,43 @@ pub fn frontend_row(
         has_endpoints: port.has_endpoints.into(),
         restricted: frontend.source_ranges.is_some().into(),
         scheduler: port.scheduler as u8,
-        conntrack_only: port.conntrack_only.into(),
+        options: Frontend::options(features, retries),
         ..Frontend::default()
+    };
+    if !frontend.is_direct_return {
+        return (key, value);
+    }
+    // Every node must pick the same backend, so nothing that one node remembers may count.
+    let by_address = port.scheduler == Scheduler::Maglev || port.affinity_seconds.is_some();
+    let scheduler = if by_address {
+        Scheduler::Maglev
+    } else {
+        Scheduler::MaglevPort
+    };
+    let value = Frontend {
+        scheduler: scheduler as u8,
+        affinity_seconds: 0,
+        options: Frontend::options([Feature::DirectReturn], 0),
+        ..value
     };
     (key, value)
 }
 
+/// Each branch's percentage and backends. The Service's own has what the others leave.
+fn planned_branches(port: &PortPlan) -> impl Iterator<Item = (u8, &[plan::Backend])> {
+    let targets = port
+        .split
+        .iter()
+        .map(|target| (target.percent, &target.backends[..]));
+    std::iter::once((0, &port.backends[..])).chain(targets)
+}
+
+fn all_backends(port: &PortPlan) -> impl Iterator<Item = &plan::Backend> {
+    planned_branches(port).flat_map(|(_, backends)| backends)
+}
+
 /// Only the sets that some frontend can use are filled.
-fn sets(id: ServicePortId, port: &PortPlan, failover: Option<&PortPlan>) -> [Vec<Backend>; 3] {
+fn branches(id: ServicePortId, port: &PortPlan, failover: Option<&PortPlan>) -> Vec<Branch> {
     let row = |backend: &plan::Backend| Backend {
         tag: Backend::tag_of(id),
         port: backend.address.port(),
@@ -227,12 +318,12 @@ fn sets(id: ServicePortId, port: &PortPlan, failover: Option<&PortPlan>) -> [Vec
         },
         address: backend.address.ip().into(),
     };
-    let collect = |port: &PortPlan, is_in: &dyn Fn(&plan::Backend) -> bool| -> Vec<_> {
-        port.backends
+    let collect = |backends: &[plan::Backend], is_in: &dyn Fn(&plan::Backend) -> bool| Slots {
+        backends: backends
             .iter()
             .filter(|backend| is_in(backend))
             .map(row)
-            .collect()
+            .collect(),
     };
     let uses_local = port
         .frontends
@@ -242,29 +333,34 @@ fn sets(id: ServicePortId, port: &PortPlan, failover: Option<&PortPlan>) -> [Vec
         frontend.policy == Policy::Cluster || frontend.kind != FrontendKind::ClusterIp
     });
     let in_cluster = |backend: &plan::Backend| uses_cluster && backend.in_cluster_set;
-    let cluster = collect(port, &in_cluster);
-    let failover = failover
-        .map(|failover| collect(failover, &in_cluster))
-        .filter(|failover| *failover != cluster);
-    [
-        cluster,
-        collect(port, &|backend| uses_local && backend.in_local_set),
-        failover.unwrap_or_default(),
-    ]
+    let in_local = |backend: &plan::Backend| uses_local && backend.in_local_set;
+    let branch = |(percent, backends)| Branch {
+        percent,
+        sets: [
+            collect(backends, &in_cluster),
+            collect(backends, &in_local),
+            Slots::default(),
+        ],
+    };
+    let mut branches = Vec::from_iter(planned_branches(port).map(branch));
+    let spared = failover.into_iter().flat_map(planned_branches);
+    let spared = Vec::from_iter(spared.map(|(_, backends)| collect(backends, &in_cluster)));
+    if (branches.iter().zip(&spared))
+        .any(|(branch, spared)| branch.sets[Set::Cluster as usize] != *spared)
+    {
+        for (branch, spared) in branches.iter_mut().zip(spared) {
+            branch.sets[Set::Failover as usize] = spared;
+        }
+    }
+    branches
 }
 
-fn members(
-    id: ServicePortId,
-    port: &PortPlan,
-    sets: &[Vec<Backend>; 3],
-) -> Vec<(MemberKey, Member)> {
+fn members(id: ServicePortId, port: &PortPlan, branches: &[Branch]) -> Vec<(MemberKey, Member)> {
     let blank = Member {
         protocol: protocol_number(port.protocol),
         ..Member::default()
     };
-    let serving = port
-        .backends
-        .iter()
+    let serving = all_backends(port)
         .filter(|backend| backend.serving)
         .map(|backend| {
             (
@@ -275,8 +371,11 @@ fn members(
                 },
             )
         });
-    let in_sets = Set::ALL.iter().zip(sets).flat_map(|(set, backends)| {
-        backends.iter().map(move |backend| {
+    let sets = branches
+        .iter()
+        .flat_map(|branch| Set::ALL.iter().zip(&branch.sets));
+    let in_sets = sets.flat_map(|(set, slots)| {
+        slots.backends.iter().map(move |backend| {
             (
                 backend.endpoint(),
                 Member {

@@ -4,11 +4,13 @@ use std::io;
 use std::ops::RangeInclusive;
 
 use proxy_common::net::{Ip, UDP};
+use proxy_common::outlier::Ramp;
 use proxy_common::prefilter::{FilterBit, PREFILTER_WORDS};
 use proxy_common::service::{
     Backend, BackendKey, ClusterIp, Frontend, FrontendKey, FrontendKind, Load, Member, MemberKey,
-    RangeKey, ServicePortId, Set,
+    NodeId, RangeKey, ServicePortId, Set,
 };
+use proxy_common::split::Split;
 
 use super::audit::Audited;
 use super::cache::{Cache, Store, UnpaddedName};
@@ -83,7 +85,9 @@ tables! {
     ranges: RangeKey => u8 = adopt,
     loads: MemberKey => Load = adopt_counters,
     members: MemberKey => Member = adopt,
+    ramps: MemberKey => Ramp = adopt,
     backends: BackendKey => Backend = adopt,
+    splits: BackendKey => Split = adopt,
     services: FrontendKey => Frontend = adopt,
     cluster_ips: Ip => ClusterIp = adopt,
 }
@@ -106,6 +110,10 @@ pub fn member_bit(key: &MemberKey, member: &Member) -> Option<FilterBit> {
     (member.protocol == UDP).then(|| FilterBit::udp_backend((key.address, key.port)))
 }
 
+pub fn backend_bit(backend: &Backend) -> Option<FilterBit> {
+    (backend.node == NodeId::LOCAL).then(|| FilterBit::local_backend(backend.endpoint()))
+}
+
 pub fn service_range_bits(range: &RangeKey) -> impl Iterator<Item = FilterBit> + use<> {
     let host_bits = (64 + 128_u32).saturating_sub(range.prefix_len);
     let bits = 1_u128
@@ -120,13 +128,25 @@ pub fn service_range_bits(range: &RangeKey) -> impl Iterator<Item = FilterBit> +
     })
 }
 
-/// The keys of a set from slot `first` on.
-pub fn slots_from(id: ServicePortId, set: Set, first: u32) -> RangeInclusive<BackendKey> {
-    BackendKey::new(id, set, first)..=BackendKey::new(id, set, u32::MAX)
+/// The keys of a set from slot `first` on. `set` is the key of any of its slots.
+pub fn slots_from(set: BackendKey, first: u32) -> RangeInclusive<BackendKey> {
+    BackendKey { slot: first, ..set }..=BackendKey {
+        slot: u32::MAX,
+        ..set
+    }
+}
+
+/// The keys of all of a port's sets, from the branch `first` on.
+pub fn branches_from(id: ServicePortId, first: u8) -> RangeInclusive<BackendKey> {
+    let start = BackendKey::new(id, Set::Cluster, 0).in_branch(first);
+    start..=BackendKey {
+        set: u32::MAX,
+        ..start
+    }
 }
 
 pub fn members_of(id: ServicePortId) -> RangeInclusive<MemberKey> {
-    MemberKey::turns(id)..=MemberKey::new(id, (Ip { octets: [0xff; 16] }, u16::MAX))
+    MemberKey::turns(id, 0)..=MemberKey::new(id, (Ip { octets: [0xff; 16] }, u16::MAX))
 }
 
 impl Tables {
@@ -186,6 +206,11 @@ impl Tables {
         for bit in frontends
             .chain(cluster_ips)
             .chain(members)
+            .chain(
+                self.backends
+                    .iter()
+                    .filter_map(|(_, backend)| backend_bit(backend)),
+            )
             .chain(ranges.iter().flat_map(service_range_bits))
         {
             words[bit.word() as usize] |= bit.mask();

@@ -135,7 +135,7 @@ impl Connection {
         if self.wants_gzip {
             (request.headers_mut()).insert(ACCEPT_ENCODING, HeaderValue::from_static("gzip"));
         }
-        let started = Instant::now();
+        let (started, method) = (Instant::now(), request.method().clone());
         let response = match timeout(patience, client.send(request.map(Body::from))).await {
             Ok(response) => response.map_err(|error| root_cause(&error)),
             Err(_) => Err(format!("no answer in {patience:?}")),
@@ -155,7 +155,7 @@ impl Connection {
         self.cluster
             .metrics
             .api
-            .request(host, code, started.elapsed());
+            .request(host, method.as_str(), code, started.elapsed());
 
         let (head, body) = response?.into_parts();
         if head.status.is_success() {

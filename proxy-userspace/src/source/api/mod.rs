@@ -8,6 +8,7 @@ mod body;
 mod connection;
 mod credentials;
 mod failure;
+mod nodes;
 mod pacing;
 mod proxy;
 mod requests;
@@ -17,6 +18,7 @@ mod stream;
 mod tests;
 mod transport;
 mod version;
+mod warnings;
 mod watcher;
 
 use std::net::{IpAddr, SocketAddr};
@@ -32,10 +34,12 @@ use tracing::debug;
 pub use connection::Cluster;
 use connection::Connection;
 use failure::Failure;
+pub use nodes::follow_nodes;
 pub use requests::Requests;
 use selection::Selection;
 use stream::{ListPart, ListReader, Summary};
 pub use version::server_version;
+pub use warnings::{Warning, keep_posting};
 use watcher::Watcher;
 
 use crate::model::{Event, Object, Resource};

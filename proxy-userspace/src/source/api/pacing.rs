@@ -73,6 +73,11 @@ impl Spread {
         self.nodes.store(count, Relaxed);
     }
 
+    /// Zero until they have been counted.
+    pub fn nodes(&self) -> u32 {
+        self.nodes.load(Relaxed)
+    }
+
     /// How long to wait before listing a large resource again.
     pub fn list_delay(&self) -> Duration {
         self.window().mul_f64(self.place)

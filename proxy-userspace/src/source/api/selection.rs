@@ -42,8 +42,19 @@ impl Selection {
         }
     }
 
+    pub fn all_nodes() -> Self {
+        Self {
+            fields: None,
+            ..Self::new(Resource::Node, "")
+        }
+    }
+
     /// Whether a list grows with the cluster. The others cost no more than any request.
     pub fn is_large(&self) -> bool {
+        self.is_namespaced() || (self.resource == Resource::Node && self.fields.is_none())
+    }
+
+    pub fn is_namespaced(&self) -> bool {
         matches!(self.resource, Resource::Services | Resource::Slices)
     }
 

@@ -275,7 +275,7 @@ impl Watcher {
             // We have waited for our turn, and the server says when to come back.
             Some(429) if self.step.is_list() => self.step,
             Some(410) if was_watching => Step::ListCached,
-            _ if self.version.is_empty() || !self.selection.is_large() => Step::ListCached,
+            _ if self.version.is_empty() || !self.selection.is_namespaced() => Step::ListCached,
             _ => Step::Verify,
         };
 

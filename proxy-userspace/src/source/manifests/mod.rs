@@ -9,14 +9,13 @@ mod values;
 mod watch;
 
 use std::collections::HashMap;
-use std::net::IpAddr;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail};
 use tokio::sync::mpsc::Sender;
 use tracing::{error, info, warn};
 
-use crate::model::{Event, Name, NodeName, Object, ObjectId, Resource};
+use crate::model::{Event, Name, NodeAddresses, Object, ObjectId, Resource};
 use files::{Files, Refresh};
 use watch::Watch;
 
@@ -24,7 +23,7 @@ use watch::Watch;
 const MOST_WARNINGS: usize = 100;
 
 /// The addresses of every Node in the manifests.
-pub type Nodes = tokio::sync::watch::Receiver<HashMap<NodeName, Vec<IpAddr>>>;
+pub type Nodes = tokio::sync::watch::Receiver<NodeAddresses>;
 
 pub fn follow(path: &Path, node_name: &str, events: Sender<Event>) -> Result<Nodes> {
     let mut watch = Watch::new(path);
@@ -81,7 +80,7 @@ fn log(warnings: &[String]) {
     }
 }
 
-fn node_addresses(files: &Files) -> HashMap<NodeName, Vec<IpAddr>> {
+fn node_addresses(files: &Files) -> NodeAddresses {
     let nodes = files
         .objects()
         .filter_map(|(_, name, object)| match object {

@@ -150,7 +150,7 @@ items: [{metadata: {name: a}, spec: {clusterIP: 10.96.0.1}}]";
     let nodes = Follower::start(&path).await.unwrap().source.nodes;
     assert_eq!(
         nodes.addresses("far").await.unwrap(),
-        [IpAddr::from([172, 16, 0, 2])]
+        [std::net::IpAddr::from([172, 16, 0, 2])]
     );
     assert!(nodes.addresses("unknown").await.unwrap().is_empty());
 }

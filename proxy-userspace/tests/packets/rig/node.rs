@@ -10,7 +10,7 @@ use proxy_common::net::Subnet;
 use proxy_common::node::{Device, Settings, Signal};
 use proxy_common::report::Outcome;
 use proxy_userspace::config::DetectLocal;
-use proxy_userspace::datapath::attach::Hooks;
+use proxy_userspace::datapath::attach::{Hooks, TcPath};
 use proxy_userspace::datapath::conntrack::{Chores, Conntrack, Entry};
 use proxy_userspace::datapath::nftables::{self, Keeper};
 use proxy_userspace::datapath::sys::{Access, SharedWords};
@@ -75,7 +75,9 @@ impl Node {
 
         let pod = namespace.taps[Port::Pod as usize].index;
         let mut hooks = Hooks::adopt(pins, programs, None, false).unwrap();
-        let failures = hooks.reconcile(&BTreeSet::from([pod]), true).failures;
+        let failures = hooks
+            .reconcile(&BTreeSet::from([pod]), TcPath::On, true)
+            .failures;
         assert!(failures.is_empty(), "{failures:?}");
         let network = Network::read(&mut Netlink::open().unwrap()).unwrap();
         Self {
@@ -102,7 +104,6 @@ impl Node {
         (self.markers.words().iter()).for_each(|word| word.store(0, Relaxed));
         let maps = self.maps();
         clear(&maps.affinity);
-        clear(&maps.ejected);
         clear(&maps.node_addrs);
         for lease in [Signal::FailoverLease, Signal::Draining, Signal::HoldAll] {
             maps.signals().end_lease(lease).unwrap();

@@ -6,7 +6,8 @@ use ipnet::IpNet;
 use proxy_userspace::datapath::writer::ServiceRows;
 use proxy_userspace::model::{Name, ServiceKey};
 use proxy_userspace::plan::{
-    Backend, Family, Frontend, FrontendKind, Policy, PortPlan, Protocol, Scheduler, ServicePlan,
+    Backend, Care, Family, Frontend, FrontendKind, Policy, PortPlan, Protocol, Scheduler,
+    ServicePlan,
 };
 
 use super::{Net, Port};
@@ -80,12 +81,14 @@ impl Service {
             }
         };
         let cluster_ip = Frontend {
+            is_direct_return: false,
             kind: FrontendKind::ClusterIp,
             address: self.cluster_ip,
             policy: self.policy,
             source_ranges: None,
         };
         let node_port = Frontend {
+            is_direct_return: false,
             kind: FrontendKind::NodePort,
             address: self.net.any(30_000 + self.cluster_ip.port()),
             policy: Policy::Cluster,
@@ -101,6 +104,8 @@ impl Service {
             affinity_seconds: self.affinity_seconds,
             scheduler: self.scheduler,
             conntrack_only: self.conntrack_only,
+            care: Care::default(),
+            split: Vec::new(),
         }
     }
 }

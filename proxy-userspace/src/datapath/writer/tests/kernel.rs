@@ -8,7 +8,8 @@ use std::sync::{Arc, Mutex};
 
 use bytemuck::{Pod, bytes_of, pod_read_unaligned};
 use proxy_common::prefilter::PREFILTER_WORDS;
-use proxy_common::service::{Backend, Frontend, FrontendKey};
+use proxy_common::service::{Backend, Feature, Frontend, FrontendKey};
+use proxy_common::split::Split;
 
 use crate::datapath::writer::*;
 
@@ -54,12 +55,20 @@ impl Kernel {
             );
             frontends.insert(key);
             for set in Set::ALL {
-                for slot in 0..frontend.slots(*set) {
-                    reach.insert((
-                        id,
-                        self.get("backends", &BackendKey::new(id, *set, slot))
-                            .expect("a slot is missing"),
-                    ));
+                let first = BackendKey::new(id, *set, 0);
+                let mut branches = vec![frontend.slots(*set)];
+                if frontend.has(Feature::Split) {
+                    let split: Split = self.get("splits", &first).expect("a split is missing");
+                    branches = split.branches.map(|branch| branch.slots).into();
+                }
+                for (branch, slots) in (0..).zip(branches) {
+                    for slot in 0..slots {
+                        let key = BackendKey {
+                            slot,
+                            ..first.in_branch(branch)
+                        };
+                        reach.insert((id, self.get("backends", &key).expect("a slot is missing")));
+                    }
                 }
             }
         }
@@ -158,7 +167,9 @@ impl Shared {
             ranges: self.cache("ranges"),
             loads: Cache::adopt_counters(Fake(self.clone(), "loads")).unwrap(),
             members: self.cache("members"),
+            ramps: self.cache("ramps"),
             backends: self.cache("backends"),
+            splits: self.cache("splits"),
             services: self.cache("services"),
             cluster_ips: self.cache("cluster_ips"),
         })

@@ -1,5 +1,6 @@
 //! The writer against stand-in maps, one case at a time.
 
+mod amendments;
 mod kernel;
 mod plans;
 mod properties;

@@ -1,5 +1,6 @@
 //! Service plans to write: plain ones, and random ones.
 
+use std::collections::BTreeSet;
 use std::net::SocketAddr;
 
 use ipnet::IpNet;
@@ -23,6 +24,7 @@ fn backend(number: u16) -> plan::Backend {
 
 pub fn frontend(kind: FrontendKind, address: SocketAddr) -> plan::Frontend {
     plan::Frontend {
+        is_direct_return: false,
         kind,
         address,
         policy: Policy::Cluster,
@@ -43,6 +45,8 @@ pub fn simple(octet: u8, backends: impl IntoIterator<Item = u16>) -> ServicePlan
         affinity_seconds: None,
         scheduler: Scheduler::Random,
         conntrack_only: false,
+        care: Default::default(),
+        split: Vec::new(),
     };
     ServicePlan {
         cluster_ips: vec![address.ip()],
@@ -58,8 +62,11 @@ prop_compose! {
         (is_udp, is_local, is_sticky, has_node_port) in any::<(bool, bool, bool, bool)>(),
         balancer in prop::option::of((1..3_u8, prop::option::of(prop::collection::vec(8..11_u8, 0..3)))),
         scheduler in prop::sample::select(Scheduler::ALL),
+        split in prop::collection::vec((0..30_u8, prop::collection::btree_set(5..12_u16, 0..3)), 0..3),
     ) -> PortPlan {
         let mut port = simple(0, backends).ports.remove(0);
+        let target = |(percent, numbers): (u8, BTreeSet<u16>)| plan::Target { percent, backends: numbers.into_iter().map(backend).collect() };
+        port.split = split.into_iter().map(target).collect();
         port.frontends.extend(has_node_port.then(|| frontend(FrontendKind::NodePort, ([0; 4], 0).into())));
         port.frontends.extend(balancer.map(|(octet, lengths)| plan::Frontend {
             policy: if is_local { Policy::Local } else { Policy::Cluster },
