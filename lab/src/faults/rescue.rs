@@ -73,9 +73,15 @@ pub fn dead_nodes(
         let (web, hosts) = (service(testbed, endpoints)?, client.hosts(testbed)?);
         testbed.each(|side, _| {
             within(RECOVERY, || {
-                testbed.backends[..count]
-                    .iter()
-                    .try_for_each(|backend| side.finds(&web, backend))
+                testbed.backends[..count].iter().try_for_each(|backend| {
+                    side.finds(&web, backend)?;
+                    // This resolves both families' neighbours. Linux doesn't send a SYN again
+                    // while it waits for one.
+                    for target in backend.direct().tcp() {
+                        side.client.probe(target, PATIENCE)?.answer()?;
+                    }
+                    Ok(())
+                })
             })
         })?;
         victims.iter().try_for_each(Node::unplug)?;
