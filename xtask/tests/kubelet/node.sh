@@ -35,6 +35,8 @@ disable_apparmor = true
 bin_dir = "$CONTAINER_RUNTIME/usr/lib/cni"
 END
 containerd --config /run/containerd.toml --log-level warn &
+# ctr waits for a socket that is missing, but not for one that refuses it.
+timeout 120 sh -c 'until ctr version >/dev/null 2>&1; do sleep 1; done'
 for image in "$BUSYBOX_IMAGE" "$KUBE_PROXY_IMAGE" "$AGENT_IMAGE"; do
     ctr --connect-timeout 120s --namespace k8s.io images import "$image"
 done
