@@ -14,6 +14,8 @@ pub const BUCKETS: usize = 1 << 10;
 pub const WAYS: usize = 8;
 /// The length of `openings`.
 pub const OPENINGS: usize = BUCKETS * WAYS;
+/// The length of `unanswered`.
+pub const MOST_UNANSWERED: usize = 1 << 14;
 pub const MOST_RETRIES: u8 = 7;
 /// An IPv6 header, and a TCP header with the most options.
 pub const HEADER_WORDS: usize = 25;

@@ -2,7 +2,7 @@
 //! Sizes of `SET_AT_LOAD` are chosen by the agent.
 
 use aya_ebpf::bindings::{BPF_F_MMAPABLE, BPF_F_NO_PREALLOC};
-use aya_ebpf::btf_maps::{Array, HashMap, LpmTrie, PerCpuArray, RingBuf, SkStorage};
+use aya_ebpf::btf_maps::{Array, HashMap, LpmTrie, LruHashMap, PerCpuArray, RingBuf, SkStorage};
 use aya_ebpf::macros::btf_map;
 use proxy_common::counters::{BackendCounters, MOST_COUNTERS, PortCounters};
 use proxy_common::dsr::{DsrFlow, MOST_DSR_FLOWS, MOST_NODES, NodeIps};
@@ -108,6 +108,9 @@ pub static OPENING_STATES: Array<
     { opening::BUCKETS },
     { BPF_F_MMAPABLE as usize },
 > = Array::new();
+/// Each value is a SYN's sequence number.
+#[btf_map(name = "unanswered")]
+pub static UNANSWERED: LruHashMap<Tuple, u32, { opening::MOST_UNANSWERED }> = LruHashMap::new();
 
 // Reports, read by the agent and its commands.
 

@@ -1,6 +1,5 @@
 //! N connections raise the right series by exactly N.
 
-use std::collections::HashSet;
 use std::net::TcpListener;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
@@ -235,9 +234,6 @@ fn ten_thousand_a_second_are_all_counted(c: &Cluster) -> Result<()> {
     let listener = pod.enter(|| Ok(TcpListener::bind(("::", BACKEND_PORT))?))?;
     listener.set_nonblocking(true)?;
     let (fates, client) = (Fates::new(c, &pod)?, c.node(0).pod("client")?);
-    // Conntrack takes a second SYN from an unanswered port for the first one again. With twenty
-    // targets, Linux repeats a port only when it reshuffles them, which it does every ten seconds.
-    let mut repeats = 0;
     for (service, result) in fates.services.iter().zip(RESULTS) {
         let targets = Vec::from_iter((80..90).flat_map(|port| service.cluster_ip(port)));
         let targets = Vec::from_iter(targets.into_iter().cycle().take(COUNT));
@@ -255,22 +251,18 @@ fn ten_thousand_a_second_are_all_counted(c: &Cluster) -> Result<()> {
                 socket.set_nonblocking(true)?;
                 drop(socket.connect(&target.address.into()));
             }
-            Ok((socket.local_addr()?.as_socket(), target.address))
+            Ok(())
         };
         let at_pace = |targets: &[Target]| {
-            let mut tuples = Vec::new();
             for batch in targets.chunks(PER_TICK) {
                 let begun = Instant::now();
-                tuples.extend(batch.iter().map(connect).collect::<Result<Vec<_>>>()?);
+                batch.iter().try_for_each(connect)?;
                 sleep(TICK.saturating_sub(begun.elapsed()));
             }
-            Ok(tuples)
+            Ok(())
         };
         let start = Instant::now();
-        let tuples = client.enter(|| in_parallel(targets.chunks(COUNT / 2), at_pace))?;
-        if result == "timeout" {
-            repeats = COUNT - tuples.iter().flatten().collect::<HashSet<_>>().len();
-        }
+        client.enter(|| in_parallel(targets.chunks(COUNT / 2), at_pace))?;
         let rate = COUNT as f64 / start.elapsed().as_secs_f64();
         eprintln!("{result}: {rate:.0} connections a second");
     }
@@ -278,16 +270,15 @@ fn ten_thousand_a_second_are_all_counted(c: &Cluster) -> Result<()> {
         let page = c.node(0).metrics()?;
         let unknown = (c.node(0).metric(UNKNOWN)? - earlier) as usize;
         let found = fates.services.each_ref().map(|web| endings(&page, web));
-        let mut unexplained = 0;
-        for (at, result) in RESULTS.into_iter().enumerate() {
-            let (own, all) = (found[at][at], found[at].iter().sum::<usize>());
+        let mut missing = 0;
+        for (at, counts) in found.iter().enumerate() {
+            let (own, all) = (counts[at], counts.iter().sum::<usize>());
             ensure!(own == all && own <= COUNT, "{found:?}");
-            let excused = if result == "timeout" { repeats } else { 0 };
-            unexplained += (COUNT - own).saturating_sub(excused);
+            missing += COUNT - own;
         }
         ensure!(
-            unexplained <= unknown && unknown <= MOST_UNKNOWN,
-            "{found:?}, with {unknown} unknown and {repeats} repeated ports"
+            missing <= unknown && unknown <= MOST_UNKNOWN,
+            "{found:?}, with {unknown} unknown"
         );
         Ok(())
     })

@@ -1,8 +1,14 @@
 //! A failed handshake is tried on another backend, for every kind of client.
 
-use anyhow::{Result, ensure};
+use std::io::ErrorKind;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, Shutdown, SocketAddr};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
 use lab::suite::Scenario;
-use lab::{Cluster, Endpoint, Kind, PATIENCE, Policy, in_parallel, scenario, within};
+use lab::{Cluster, Connection, Endpoint, Host, Kind, PATIENCE, Policy, Target};
+use lab::{in_parallel, scenario, within};
+use socket2::Socket;
 
 use crate::support::*;
 
@@ -10,6 +16,7 @@ pub fn scenarios() -> Vec<Scenario> {
     vec![
         scenario!(a_refusal_costs_no_wait).when(only_retries),
         scenario!(silence_costs_one_retransmit).when(only_retries),
+        scenario!(a_port_whose_client_gave_up_is_decided_afresh).when(only_retries),
         scenario!(two_backends_may_refuse).when(only_retries),
         scenario!(an_unreachable_backend_counts_as_refusing).when(only_retries),
         scenario!(backends_in_the_nodes_own_network).when(retries_anywhere),
@@ -86,6 +93,50 @@ fn silence_costs_one_retransmit(c: &Cluster) -> Result<()> {
         Ok(())
     })
     .map(drop)
+}
+
+fn a_port_whose_client_gave_up_is_decided_afresh(c: &Cluster) -> Result<()> {
+    const SHORT_TIMEOUT: Duration = Duration::from_millis(20);
+    let (a, silent) = (c.node(1).backend("a")?, c.node(1).silent_pod("silent")?);
+    let mut web = c.service("web", |s| {
+        s.kind(Kind::NodePort).endpoints([silent.listed()])
+    })?;
+    let mut abandoned = Vec::new();
+    for Client { host, targets, .. } in clients(c, &web)? {
+        for target in targets {
+            let port = c.node(0).free_port();
+            let socket = socket_at(&host, port, target)?;
+            let connected = socket.connect_timeout(&target.address.into(), SHORT_TIMEOUT);
+            ensure!(connected.is_err_and(|error| error.kind() == ErrorKind::TimedOut));
+            // A program that another thread is starting may hold the socket after it is dropped.
+            socket.shutdown(Shutdown::Both)?;
+            abandoned.push((host.clone(), port, target));
+        }
+    }
+    within(PATIENCE, || {
+        ensure!(silent.syns()? >= abandoned.len(), "some SYN never arrived");
+        Ok(())
+    })?;
+    web.change(|s| s.backends([&a]))?;
+    let syns = silent.syns()?;
+    for (host, port, target) in abandoned {
+        let mut connection = Connection::open(socket_at(&host, port, target)?, target, PATIENCE)
+            .with_context(|| format!("connecting from {host} to {target} again"))?;
+        connection.ask(PATIENCE).answer()?;
+    }
+    ensure!(silent.syns()? == syns, "a SYN went to the old backend");
+    Ok(())
+}
+
+fn socket_at(host: &Host, port: u16, target: Target) -> Result<Socket> {
+    let any = match target.address {
+        SocketAddr::V4(_) => IpAddr::from(Ipv4Addr::UNSPECIFIED),
+        SocketAddr::V6(_) => IpAddr::from(Ipv6Addr::UNSPECIFIED),
+    };
+    let socket = host.socket(target)?;
+    socket.set_reuse_address(true)?;
+    socket.bind(&SocketAddr::new(any, port).into())?;
+    Ok(socket)
 }
 
 /// The node's own sockets get only one retry after a refusal.

@@ -16,7 +16,7 @@ use crate::lb::{self, Choice, frontend, scheduler};
 use crate::maps::{self, DEVICES};
 use crate::packet::{Packet, Shape, parse_packet};
 use crate::retry::answer::Answer;
-use crate::retry::{attempt, socket};
+use crate::retry::{attempt, socket, unanswered};
 use crate::sys::map::Entries;
 use crate::sys::skb::Skb;
 use crate::{dsr, report, sys};
@@ -106,7 +106,9 @@ subprogram!(
             dsr::keep_here(packet, choice);
         }
         scheduler::count_connection(choice);
-        attempt::note_attempt(skb, packet, choice);
+        if attempt::note_attempt(skb, packet, choice).is_some() {
+            unanswered::note_unanswered(packet);
+        }
         if request.protocol == TCP {
             report::handshake_begun(&choice.decision.backend, packet.now);
         }
@@ -133,7 +135,7 @@ pub fn count_martian() -> bool {
 }
 
 /// For a SYN or an answer to one, before conntrack sees it, whichever path the connection is on.
-/// Returns whether the SYN is a retry, or the answer must be kept from the client.
+/// Returns whether the SYN must lose its conntrack entry, or the answer must be kept from the client.
 #[inline(always)]
 pub fn note_handshake(skb: Skb) -> Option<()> {
     let (mut packet, mut answer) = (Packet::default(), Answer::default());
@@ -142,7 +144,8 @@ pub fn note_handshake(skb: Skb) -> Option<()> {
         if skb.arrival_device() == 0 {
             socket::note_syn(skb.socket_cookie(), packet.tuple(), packet.segment.seq);
         }
-        return attempt::begins_retry(skb, &packet, false);
+        return attempt::begins_retry(skb, &packet, false)
+            .or_else(|| unanswered::supersedes_unanswered(&packet));
     }
     answer.read(skb, &packet)?;
     if packet.tuple().protocol == TCP && skb.arrival_device() != 0 {

@@ -11,7 +11,7 @@ use proxy_common::service::{MemberKey, ServicePortId};
 use proxy_common::tcp::{self, ACK, RST};
 use proxy_common::time::Moment;
 
-use super::failure;
+use super::{failure, unanswered};
 use crate::flow::openings::{self, Place};
 use crate::maps::{self, EJECTIONS, FAILURES, NODE_ADDRESSES, prefilter_has};
 use crate::packet::{IpLayer, Packet, read_quote};
@@ -69,7 +69,10 @@ impl Answer {
     #[inline(always)]
     fn end(&self, place: &mut Place) -> Option<()> {
         place.end(|index| match self.accepts {
-            true => drop(counters::count_accepted(index)),
+            true => {
+                unanswered::forget_unanswered(index);
+                counters::count_accepted(index);
+            }
             false => counters::count_ending(index, Ending::Refused),
         })
     }

@@ -9,3 +9,4 @@ pub mod attempt;
 mod failure;
 pub mod resend;
 pub mod socket;
+pub mod unanswered;

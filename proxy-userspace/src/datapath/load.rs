@@ -297,11 +297,11 @@ fn copy(old: &RawMap, new: &RawMap) -> std::io::Result<()> {
 }
 
 fn take_map(object: &mut Ebpf, name: &str) -> Result<Arc<RawMap>> {
-    use aya::maps::Map::{Array, HashMap, LpmTrie, PerCpuArray, RingBuf, SkStorage};
+    use aya::maps::Map::{Array, HashMap, LpmTrie, LruHashMap, PerCpuArray, RingBuf, SkStorage};
     match object.take_map(name) {
         Some(
-            Array(map) | HashMap(map) | LpmTrie(map) | PerCpuArray(map) | RingBuf(map)
-            | SkStorage(map),
+            Array(map) | HashMap(map) | LpmTrie(map) | LruHashMap(map) | PerCpuArray(map)
+            | RingBuf(map) | SkStorage(map),
         ) => Ok(Arc::new(RawMap::new(
             map.fd().as_fd().try_clone_to_owned()?,
         )?)),

@@ -93,6 +93,7 @@ maps! {
     spare_peers: u64 => PeerRequest,
     openings: u32 => Opening,
     opening_states: u32 => [u64; opening::WAYS],
+    unanswered: Tuple => u32,
     handshakes: u32 => Handshake,
     port_counters: ServicePortId => PortCounters,
     backend_counters: MemberKey => BackendCounters,

@@ -2,7 +2,9 @@
 
 use std::process::Command;
 
-use aya_obj::generated::bpf_map_type::{BPF_MAP_TYPE_ARRAY, BPF_MAP_TYPE_HASH};
+use aya_obj::generated::bpf_map_type::{
+    BPF_MAP_TYPE_ARRAY, BPF_MAP_TYPE_HASH, BPF_MAP_TYPE_LRU_HASH,
+};
 use proxy_userspace::datapath::sys::Access;
 use proxy_userspace::plan::Scheduler;
 use serde_json::{Value, json};
@@ -32,9 +34,8 @@ fn bpftool_shows_named_fields_and_ordinary_ports() {
         });
         Connection::open(node, Kind::Tcp, net.pod(40_000), net.cluster_ip());
         let maps = node.maps();
-        let tables = maps
-            .named()
-            .filter(|(_, map)| map.kind == BPF_MAP_TYPE_HASH as u32);
+        let hashed = [BPF_MAP_TYPE_HASH as u32, BPF_MAP_TYPE_LRU_HASH as u32];
+        let tables = maps.named().filter(|(_, map)| hashed.contains(&map.kind));
         for (name, table) in tables {
             let mut is_empty = true;
             table.scan(|_, _| is_empty = false).unwrap();

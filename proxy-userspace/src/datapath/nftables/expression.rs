@@ -32,6 +32,7 @@ impl Field {
     pub const SOURCE_PORT: Self = Self::transport(0, 2);
     pub const DESTINATION_PORT: Self = Self::transport(2, 2);
     pub const ICMP_TYPE: Self = Self::transport(0, 1);
+    pub const TCP_SEQUENCE: Self = Self::transport(4, 4);
     pub const TCP_FLAGS: Self = Self::transport(13, 1);
 
     const fn transport(offset: u32, len: u32) -> Self {

@@ -1,8 +1,9 @@
 //! The chains that show handshakes to the programs before conntrack sees them, and carry out retries.
 //!
 //! NAT rules see only the first packet of a conntrack entry. So a SYN that is to be retried must
-//! lose its entry first. A copy of it is made a reset, which has conntrack remove an unanswered
-//! entry, and is then dropped. The SYN itself goes on, and is decided as a new one.
+//! lose its entry first, and so must one that finds the entry of an abandoned connection. A copy of
+//! the SYN is made a reset, which has conntrack remove an unanswered entry, and is then dropped.
+//! The SYN itself goes on, and is decided as a new one.
 
 use proxy_common::net::{ICMP, ICMPV6, TCP};
 use proxy_common::opening::{REFUSAL_COPY, SYN_COPY};
@@ -60,6 +61,9 @@ pub fn chains(family: Family, programs: &Programs, can_copy: bool) -> Vec<Chain>
             has_priority(SYN_COPY),
             step::constant(&[RST], FIRST),
             step::store(Field::TCP_FLAGS, FIRST),
+            // An entry that is still at its first SYN takes zero, whatever number that SYN had.
+            step::constant(&[0; 4], FIRST),
+            step::store(Field::TCP_SEQUENCE, FIRST),
             // A copy is untracked, until it is given a zone.
             step::set_zone(0),
             accept(),
