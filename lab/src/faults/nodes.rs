@@ -11,7 +11,7 @@ use super::rescue::{self, ACQUAINTANCE};
 use super::testbed::{ALL_PATHS, RECOVERY, Testbed, check_sides};
 use super::{Finding, Setup, Traffic};
 use crate::fixtures::delay_thread;
-use crate::{Endpoint, Host, Node, Spec, within};
+use crate::{Backend, Endpoint, Host, Node, Spec, program, within};
 
 const EJECTIONS: &str = "ebpf_proxy_ejections_total";
 const BACKEND_EJECTIONS: &str = "ebpf_proxy_backend_ejections_total";
@@ -103,8 +103,16 @@ fn silence(
             );
             Ok(())
         })?;
-        // The conntrack thread has a second to move the UDP flows.
-        thread::sleep(Duration::from_secs(1));
+        // An agent has a second to move the UDP flows. On a busy machine, conntrack's can take longer.
+        let due = Instant::now() + Duration::from_secs(1);
+        let moved = testbed.each(|side, node| {
+            if side.proxy.is_ours() {
+                let dead = &testbed.backends[..count];
+                within(RECOVERY / 2, || has_no_udp_entry_for(node, dead))?;
+            }
+            Ok(silenced.elapsed())
+        })?;
+        thread::sleep(due.saturating_duration_since(Instant::now()));
         testbed.agents().try_for_each(restart)?;
         testbed.wait_until_ready()?;
         thread::sleep(SILENT_FOR.saturating_sub(silenced.elapsed()).max(ALARM_FOR));
@@ -114,11 +122,11 @@ fn silence(
                 .iter()
                 .try_for_each(|backend| side.finds(web, backend))
         })?;
-        Ok(ejected.into_iter().zip(back).collect())
+        Ok(ejected.into_iter().zip(moved).zip(back).collect())
     })?;
-    Ok(check_sides(results, |finding, (ejected, back)| {
+    Ok(check_sides(results, |finding, ((ejected, moved), back)| {
         let steered_by = match ejected {
-            Ok(took) => took + Duration::from_secs(1),
+            Ok(took) => moved.max(took + Duration::from_secs(1)),
             Err(waited) => {
                 finding.broken.push(format!("not ejected after {waited:?}"));
                 waited
@@ -139,6 +147,15 @@ fn silence(
         finding.deadline("last failure", Ok(last.unwrap_or_default()), 1);
         finding.deadline("taken back", back, 5);
     }))
+}
+
+fn has_no_udp_entry_for(node: &Node, backends: &[Backend]) -> Result<()> {
+    for ip in backends.iter().flat_map(|backend| backend.ips().both()) {
+        let filter = format!("--dump --proto udp --dst-nat --reply-src {ip}");
+        let entries = node.run(program("conntrack")?.args(filter.split(' ')))?;
+        ensure!(entries.is_empty(), "flows stay on {ip}:\n{entries}");
+    }
+    Ok(())
 }
 
 pub fn false_alarms(setup: &Setup) -> Result<Vec<Finding>> {
