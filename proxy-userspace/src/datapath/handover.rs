@@ -21,10 +21,10 @@ use super::{FlowTable, Map, Maps, Signals};
 const HANDSHAKE_PATIENCE: Duration = Duration::from_secs(1);
 /// A packet that was crossing the node at a change has left it after this long.
 const IN_TRANSIT: Duration = Duration::from_millis(10);
-/// Where a [`detour`] leads. No Service has this port.
-const DETOUR_PORT: u16 = 0;
-/// No packet is in this zone, so replies don't find a detour's entry.
-const DETOUR_ZONE: Zone = Zone::OfReplies(0xebf0);
+/// Where an [`interim_flow`] leads. No Service has this port.
+const INTERIM_PORT: u16 = 0;
+/// No packet is in this zone, so replies don't find an interim flow's entry.
+const INTERIM_ZONE: Zone = Zone::OfReplies(0xebf0);
 
 /// Leaves the node to another proxy. Afterwards the programs translate nothing, so they
 /// can be detached in any order.
@@ -60,9 +60,9 @@ pub(super) fn drain(table: &FlowTable, maps: &Maps) -> Result<()> {
         handover.renew_leases()?;
         let (mut tcp, mut udp) = (Vec::new(), Vec::new());
         for flow in table.get(index)?.iter() {
-            // An agent that was killed may have left a detour.
+            // An agent that was killed may have left an interim flow.
             if !flow.is_expired(super::now(), &timeouts)
-                && flow.backend_port != DETOUR_PORT
+                && flow.backend_port != INTERIM_PORT
                 && handover.is_worth_moving(flow)?
             {
                 (if flow.protocol == TCP {
@@ -103,11 +103,11 @@ fn is_same(one: &Flow, other: &Flow) -> bool {
 
 /// Takes the requests of `flow` to its own frontend, at a port that conntrack leads on to
 /// the backend.
-fn detour(flow: &Flow, epoch: u32) -> Flow {
+fn interim_flow(flow: &Flow, epoch: u32) -> Flow {
     Flow {
         service_port: ServicePortId::NONE,
         backend: flow.frontend,
-        backend_port: DETOUR_PORT,
+        backend_port: INTERIM_PORT,
         translated_port: flow.client_port,
         epoch,
         counted: 0,
@@ -120,7 +120,7 @@ fn detour(flow: &Flow, epoch: u32) -> Flow {
 /// A datagram isn't sent again, so it can't be held. Conntrack's old entry for a flow and its
 /// new one have the same reply, so they can't both exist. And a request that met the wrong
 /// one would get another source port, or another backend. So while the entry is replaced,
-/// requests take a [`detour`] that needs neither. Replies find their way through either.
+/// requests take an [`interim_flow`] that needs neither. Replies find their way through either.
 fn move_a_udp_flow_each(
     table: &FlowTable,
     buckets: &[u32],
@@ -133,21 +133,21 @@ fn move_a_udp_flow_each(
         let Some(flow) = table.get(index)?.iter().copied().min_by_key(is_direct) else {
             continue;
         };
-        let detour = detour(&flow, epoch);
+        let interim = interim_flow(&flow, epoch);
         // Without conntrack zones, or a free place in the bucket, the flow moves all the same.
-        if handover.open_detour(&flow, &detour).is_ok() {
+        if handover.add_interim_entry(&flow, &interim).is_ok() {
             table.change(index, |bucket| {
                 let mut diverted = *bucket;
                 diverted.retain(|other| {
                     other.superseded |= u8::from(is_same(other, &flow));
                     true
                 });
-                if diverted.insert(&detour) == Insertion::Inserted {
+                if diverted.insert(&interim) == Insertion::Inserted {
                     *bucket = diverted;
                 }
             })?;
         }
-        moving.push((index, flow, detour));
+        moving.push((index, flow, interim));
     }
     if moving.is_empty() {
         return Ok(Vec::new());
@@ -160,16 +160,16 @@ fn move_a_udp_flow_each(
         handover.move_flow(flow, &translated, None, flow.timeout(timeouts));
     }
     thread::sleep(IN_TRANSIT);
-    for (index, flow, detour) in &moving {
+    for (index, flow, interim) in &moving {
         handover.renew_leases()?;
         table.change(*index, |bucket| {
-            bucket.retain(|other| !is_same(other, flow) && !is_same(other, detour));
+            bucket.retain(|other| !is_same(other, flow) && !is_same(other, interim));
         })?;
     }
     thread::sleep(IN_TRANSIT);
-    for (_, _, detour) in &moving {
+    for (_, _, interim) in &moving {
         handover.renew_leases()?;
-        (handover.conntrack).remove(&detour.request(Form::Translated))?;
+        (handover.conntrack).remove(&interim.request(Form::Translated))?;
     }
     Ok(moving.into_iter().map(|(index, ..)| index).collect())
 }
@@ -259,10 +259,10 @@ impl<'a> Handover<'a> {
         self.note(moved);
     }
 
-    fn open_detour(&mut self, flow: &Flow, detour: &Flow) -> io::Result<()> {
+    fn add_interim_entry(&mut self, flow: &Flow, interim: &Flow) -> io::Result<()> {
         let mut entry = successor(&mut self.conntrack, flow, &flow.request(Form::Translated))?;
-        entry.flow.original = detour.request(Form::Translated);
-        self.conntrack.replace(None, &entry, DETOUR_ZONE)
+        entry.flow.original = interim.request(Form::Translated);
+        self.conntrack.replace(None, &entry, INTERIM_ZONE)
     }
 
     pub fn replace(&mut self, known_as: Tuple, connection: &Established) -> io::Result<()> {

@@ -1,7 +1,7 @@
 //! Finding the open TCP connections to some backends, on every path, and resetting them.
 //!
 //! A client takes a reset only with the exact sequence number that it expects, which we don't
-//! know. But it answers a stray SYN with an ACK that has that number, and a rule answers the ACK.
+//! know. But it answers an unexpected SYN with an ACK that has that number, and a rule answers the ACK.
 
 use std::collections::{HashMap, HashSet};
 use std::io;
@@ -19,7 +19,7 @@ use super::conntrack::{Conntrack, Frontends};
 use super::nftables::resets::{Resets, UNTRACKED};
 use super::{Maps, sockets};
 
-/// Linux answers one stray SYN in half a second. The second is for a first that was lost.
+/// Linux answers one such SYN in half a second. The second is for a first that was lost.
 const PROMPTS: usize = 2;
 const PROMPT_INTERVAL: Duration = Duration::from_millis(550);
 
@@ -121,7 +121,7 @@ fn prompt(connections: &[Connection]) -> io::Result<()> {
             // One client may have no route any more, or a firewall in front of it.
             let client = SocketAddr::new(request.source.into(), 0);
             let _ = socket.send_to(
-                &stray_syn(&request.reversed(), fastrand::u32(..)),
+                &challenge_syn(&request.reversed(), fastrand::u32(..)),
                 &client.into(),
             );
         }
@@ -130,7 +130,7 @@ fn prompt(connections: &[Connection]) -> io::Result<()> {
 }
 
 /// The kernel fills in an IPv4 header's length and checksum.
-fn stray_syn(tuple: &Tuple, seq: u32) -> Vec<u8> {
+fn challenge_syn(tuple: &Tuple, seq: u32) -> Vec<u8> {
     const LEN: u8 = 20;
     const HOPS: u8 = 64;
     let ports = [

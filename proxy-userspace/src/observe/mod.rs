@@ -93,7 +93,7 @@ impl Comparison {
         model: &Model,
         now: Instant,
     ) {
-        match verdict::judge(&connection, &self.history, settings, self.before(now)) {
+        match verdict::compare_with_plans(&connection, &self.history, settings, self.before(now)) {
             Some((Verdict::Same, _)) => return self.findings.same(1, false),
             Some((Verdict::MasqueradedByOthers, _)) => return self.findings.same(1, true),
             None if !is_for_unknown_service(&connection, model) => return,
@@ -125,7 +125,7 @@ impl Comparison {
             let count = self.pending.remove(&connection).unwrap_or_default();
             let start = self.before(seen);
             let (verdict, claimant) =
-                match verdict::judge(&connection, &self.history, settings, start) {
+                match verdict::compare_with_plans(&connection, &self.history, settings, start) {
                     Some((verdict, claimant)) => (verdict, Some(claimant)),
                     None if !is_for_unknown_service(&connection, model) => continue,
                     None if annotated.contains(&connection.destination.address) => {

@@ -55,7 +55,7 @@ pub fn node_port_key(destination: FrontendKey) -> FrontendKey {
 }
 
 /// Every plan from `start` on counts. `None` if the connection is not for a Service.
-pub fn judge<'a>(
+pub fn compare_with_plans<'a>(
     connection: &Connection,
     history: &'a History,
     settings: &Settings,

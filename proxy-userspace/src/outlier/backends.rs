@@ -103,7 +103,7 @@ impl Backends {
         }
         let mut moves_udp = false;
         for (id, suspects) in &mut self.ports {
-            for (backend, ejection) in suspects.judge(|| writer.backends_of(*id).len(), now) {
+            for (backend, ejection) in suspects.eject_due(|| writer.backends_of(*id).len(), now) {
                 let key = MemberKey::new(*id, backend);
                 self.ejections.put(key, &ejection)?;
                 self.metrics.backend_ejected(ejection.scope_at(now));

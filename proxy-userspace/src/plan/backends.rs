@@ -6,7 +6,7 @@ use std::net::{IpAddr, SocketAddr};
 use crate::model::{Endpoint, Family, Name, NodeFacts, NodeName, Protocol, Slice, SplitTarget};
 
 /// A port's name and protocol, by which slices list it.
-pub(super) type PortId<'a> = (&'a Name, Protocol);
+pub(super) type NamedPort<'a> = (&'a Name, Protocol);
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Backend {
@@ -149,7 +149,7 @@ pub(super) struct Selection<'a> {
 }
 
 impl<'a> Selection<'a> {
-    pub fn new(port: PortId, family: Family, slices: &'a [Slice], facts: &'a NodeFacts) -> Self {
+    pub fn new(port: NamedPort, family: Family, slices: &'a [Slice], facts: &'a NodeFacts) -> Self {
         let candidates = candidates(port, family, slices, facts);
         let ejects = candidates.iter().any(|c| c.is_usable() && !c.on_dead_node);
         let local_ready = candidates.iter().any(|c| c.local && c.endpoint.ready);
@@ -167,7 +167,7 @@ impl<'a> Selection<'a> {
 
     /// For the target of a split. It has no last resorts, since it can give its share back.
     pub fn of_target(
-        port: PortId,
+        port: NamedPort,
         family: Family,
         slices: &'a [Slice],
         facts: &'a NodeFacts,
@@ -250,7 +250,7 @@ impl<'a> Selection<'a> {
 
 /// The port's endpoints from all slices, sorted, with one copy of each address.
 fn candidates<'a>(
-    port: PortId,
+    port: NamedPort,
     family: Family,
     slices: &'a [Slice],
     facts: &NodeFacts,

@@ -52,7 +52,7 @@ impl Accelerators {
         Ok(())
     }
 
-    /// `may_attach` says whether a device has room for a program that isn't vital.
+    /// `may_attach` says whether a device can take a program that isn't vital.
     pub(super) fn hooks(
         &mut self,
         network: &Network,

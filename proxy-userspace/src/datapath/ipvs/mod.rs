@@ -67,7 +67,7 @@ fn move_into_shelter() -> Result<()> {
     let connections = open_connections(&mut conntrack, Zone::Default, is_at_risk)?;
     for connection in &connections {
         conntrack.replace(None, connection, shelter::ZONE).context(
-            "conntrack refused a connection; it needs zones, and room for a second entry for each",
+            "conntrack refused a connection; it needs zones, and capacity for a second entry for each",
         )?;
     }
     let tuples = (connections.iter()).flat_map(|connection| {

@@ -134,7 +134,7 @@ impl Suspects {
 
     /// Ejects the backends that are due, and returns them. At most half of the port's
     /// `backend_count` are ejected for any one client.
-    pub fn judge(
+    pub fn eject_due(
         &mut self,
         backend_count: impl Fn() -> usize,
         now: Moment,

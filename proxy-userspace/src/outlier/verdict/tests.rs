@@ -63,7 +63,10 @@ impl Story {
 
     fn step(&mut self) -> Vec<(Scope, u32)> {
         self.now = self.now.plus(300);
-        let ejected = self.suspects.judge(|| self.backends, self.now).into_iter();
+        let ejected = self
+            .suspects
+            .eject_due(|| self.backends, self.now)
+            .into_iter();
         let told =
             |(_, it): (_, Ejection)| (it.scope_at(self.now), it.until.since(self.now) / SECOND);
         ejected.map(told).collect()
