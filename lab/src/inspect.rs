@@ -86,6 +86,15 @@ impl Node {
         })?
     }
 
+    /// Fails unless the pod's device has a tc program.
+    pub fn has_programs_for(&self, pod: &Host) -> Result<()> {
+        let (device, hooks) = (self.veth_of(pod), self.attachments()?);
+        let mut devices = hooks.keys().filter_map(|hook| hook.split(' ').next());
+        let is_attached = devices.any(|name| name.trim_matches('"') == device);
+        ensure!(is_attached, "nothing is attached to {device}: {hooks:?}");
+        Ok(())
+    }
+
     /// Conntrack serves a pod at once, but the tc path and the socket path's retries need programs on
     /// its device. A running agent lists the device in `interfaces` when it has attached what it will.
     pub(crate) fn wait_until_device_is_known(&self, pod: &Host) -> Result<()> {

@@ -27,21 +27,11 @@ pub fn dead_node(setup: &Setup) -> Result<Vec<Finding>> {
     let testbed = Testbed::with_peers(setup)?;
     testbed.launch(&[], &[])?;
     let web = testbed.web()?.keep();
-    let mut findings = silence(
-        &testbed,
+    let cases = [
         "one node of three is silent, and the agent restarts",
-        &web,
-        1,
-        Node::restart_proxy,
-    )?;
-    findings.extend(rescue::dead_nodes(
-        setup,
-        &testbed,
         "a node dies",
-        &web.endpoints,
-        1,
-    )?);
-    Ok(findings)
+    ];
+    die_twice(setup, &testbed, cases, &web, 1)
 }
 
 pub fn dead_zone(setup: &Setup) -> Result<Vec<Finding>> {
@@ -54,20 +44,24 @@ pub fn dead_zone(setup: &Setup) -> Result<Vec<Finding>> {
         side.client
             .reaches(web.cluster_ip(80), &testbed.backends[..2])
     })?;
-    let mut findings = silence(
-        &testbed,
+    let cases = [
         "the zone is silent, and the agent restarts",
-        &web,
-        2,
-        Node::restart_proxy,
-    )?;
-    findings.extend(rescue::dead_nodes(
-        setup,
-        &testbed,
         "the zone dies",
-        &web.endpoints,
-        2,
-    )?);
+    ];
+    die_twice(setup, &testbed, cases, &web, 2)
+}
+
+/// The first `count` backend nodes die under steady load, and then for each kind of client.
+fn die_twice(
+    setup: &Setup,
+    testbed: &Testbed,
+    [under_load, for_each_client]: [&str; 2],
+    web: &Spec,
+    count: usize,
+) -> Result<Vec<Finding>> {
+    let mut findings = silence(testbed, under_load, web, count, Node::restart_proxy)?;
+    let rescued = rescue::dead_nodes(setup, testbed, for_each_client, &web.endpoints, count)?;
+    findings.extend(rescued);
     Ok(findings)
 }
 
@@ -106,7 +100,7 @@ fn silence(
         // An agent has a second to move the UDP flows. On a busy machine, conntrack's can take longer.
         let due = Instant::now() + Duration::from_secs(1);
         let moved = testbed.each(|side, node| {
-            if side.proxy.is_ours() {
+            if side.proxy.is_ours() && node.metric(EJECTED)? == count as f64 {
                 let dead = &testbed.backends[..count];
                 within(RECOVERY / 2, || has_no_udp_entry_for(node, dead))?;
             }

@@ -170,14 +170,7 @@ pub fn patiently<T>(mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
 }
 
 pub fn await_attachment(node: &Node, pod: &Host) -> Result<()> {
-    let device = node.veth_of(pod);
-    patiently(|| {
-        let hooks = node.attachments()?;
-        let mut devices = hooks.keys().filter_map(|hook| hook.split(' ').next());
-        let is_attached = devices.any(|name| name.trim_matches('"') == device);
-        ensure!(is_attached, "nothing is attached to {device}: {hooks:?}");
-        Ok(())
-    })
+    patiently(|| node.has_programs_for(pod))
 }
 
 /// Runs a command line whose words have no spaces.
