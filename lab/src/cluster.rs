@@ -9,6 +9,7 @@ use serde_json::Value;
 
 use crate::addresses::{self, MAX_NODES, Sequence};
 use crate::process::tail;
+use crate::proxy::is_fast_run;
 use crate::publisher::Publisher;
 use crate::site::Site;
 use crate::store::Store;
@@ -49,6 +50,9 @@ impl Cluster {
         for node in &nodes {
             if config.source == Source::Kubernetes {
                 store.put(&node.object(), true)?;
+            }
+            if is_fast_run() {
+                node.set_switch_gro(true)?;
             }
             node.start_proxy(config.launch.clone())?;
         }

@@ -14,7 +14,7 @@ use crate::process::read_log;
 use crate::proxy::Placement;
 use crate::site::Site;
 use crate::{BACKEND_PORT, Backend, Cni, Host, Launch, Outcome, Process, Proxy, Targets};
-use crate::{cgroup, cni, eventually, lock, proxy};
+use crate::{cgroup, cni, eventually, lock, program, proxy};
 
 /// Like a hardened node, this drops whatever conntrack can't place in a connection. A proxy that
 /// shows netfilter only one direction of a flow fails here.
@@ -215,6 +215,12 @@ impl Node {
             })??;
         }
         Ok(())
+    }
+
+    /// The uplink is a veth, whose far end takes XDP's frames only with GRO on.
+    pub fn set_switch_gro(&self, is_on: bool) -> Result<()> {
+        let setting = ["-K", self.name(), "gro", if is_on { "on" } else { "off" }];
+        (self.site.fabric.run(program("ethtool")?.args(setting))).map(drop)
     }
 
     /// Cuts the node off in silence, as a power cut looks to the others. Its link stays up.

@@ -9,7 +9,7 @@ use anyhow::{Result, bail, ensure};
 use crate::addresses::CLUSTER_CIDRS;
 use crate::program;
 
-/// Whether every agent is to have the fast path on.
+/// Whether every agent is to have the accelerators on.
 pub(crate) fn is_fast_run() -> bool {
     env::var_os("EBPF_PROXY_LAB_FAST").is_some()
 }
@@ -141,7 +141,7 @@ impl Launch {
             confining.push(format!("--pin-dir={}", node.pin_dir.display()));
         }
         if self.proxy.is_ours() && self.binary.is_none() && is_fast_run() {
-            defaults.push("--fast-path=true".into());
+            defaults.extend(["--fast-path=true".into(), "--xdp=eth0".into()]);
         }
         let spare = spare_pin_dir_flag(node.pin_dir);
         for own in self.flags.iter().filter(|own| **own != spare) {

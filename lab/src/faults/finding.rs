@@ -66,9 +66,14 @@ impl Finding {
     /// For a Service whose backends keep leaving. A reply that is on its way as its conntrack entry
     /// is removed gets lost, as under kube-proxy. So that path may lose `percent` of its datagrams.
     pub(super) fn require_no_failure_but_replies_in_flight(&mut self, percent: usize) {
+        let is_conntrack = self.proxy == label(Proxy::Conntrack);
+        self.require_no_failure_but_datagrams(if is_conntrack { percent } else { 0 });
+    }
+
+    pub(super) fn require_no_failure_but_datagrams(&mut self, percent: usize) {
         let is_excused = |traffic| {
-            self.proxy == label(Proxy::Conntrack)
-                && self.attempts.failed(traffic) * 100 <= self.attempts.tried(traffic) * percent
+            let (failed, tried) = (self.attempts.failed(traffic), self.attempts.tried(traffic));
+            failed * 100 <= tried * percent
         };
         let excused = [Traffic::NewUdp, Traffic::OpenUdp]
             .into_iter()

@@ -65,7 +65,7 @@ pub fn flush(setup: &Setup) -> Result<Vec<Finding>> {
     Ok(findings)
 }
 
-fn flush_rules(node: &Node) -> Result<()> {
+pub(super) fn flush_rules(node: &Node) -> Result<()> {
     node.flush_rules()?;
     for table in ["filter", "nat", "mangle"] {
         node.run(program("iptables")?.args(["-t", table, "-F"]))?;

@@ -5,6 +5,7 @@ mod agent;
 mod api;
 mod clients;
 mod damage;
+mod direct_return;
 mod finding;
 mod flush;
 mod heavy;
@@ -120,6 +121,12 @@ pub const ALL: &[Fault] = &[
         "crashed-pod",
         "One pod of three refuses while the API still lists it",
         rescue::crashed_pod,
+    )
+    .slow(),
+    fault(
+        "direct-return",
+        "With the accelerators on, agents die, firewalls are flushed, and routes and backends change",
+        direct_return::direct_return,
     )
     .slow(),
     fault(

@@ -8,6 +8,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 
 use super::load::under_load;
 use super::{Finding, Setup};
+use crate::fixtures::{arm_direct_return, await_accelerators};
 use crate::process::tail;
 use crate::{Backend, Cluster, Cni, Config, Host, Node, Outcome, Proxy, Service, SocketLb};
 use crate::{Source, Spec, Targets, in_parallel, meanwhile, within};
@@ -110,7 +111,9 @@ impl Testbed {
             self.node(side).start_proxy(side.proxy.with_flags(flags))?;
         }
         self.wait_until_ready()?;
-        self.explained(self.cluster.settle())
+        arm_direct_return(&self.cluster)?;
+        self.explained(self.cluster.settle())?;
+        await_accelerators(&self.cluster)
     }
 
     /// Adds the end of each proxy's log to an error.

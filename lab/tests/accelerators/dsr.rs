@@ -4,11 +4,12 @@ use std::io::ErrorKind;
 use std::net::{IpAddr, SocketAddr, UdpSocket};
 
 use anyhow::{Context, Result, ensure};
+use lab::fixtures::{direct_return, finish_checksums};
 use lab::suite::Scenario;
 use lab::{BACKEND_PORT, Backend, Cluster, Connection, Host, Node, PATIENCE, Protocol, SILENCE};
 use lab::{await_backends, eventually, program, scenario};
 
-use crate::support::{Meter, direct_return};
+use crate::support::Meter;
 
 const TUNNEL_PORT: u16 = 6479;
 
@@ -115,7 +116,7 @@ fn packets_of_any_size_get_through(c: &Cluster) -> Result<()> {
         _ => web.balancer(80).tcp(),
     };
     echo_all_sizes(&client, &targets).context("as aggregates")?;
-    client.run(program("ethtool")?.args(["-K", "eth0", "tx", "off"]))?;
+    finish_checksums(&client)?;
     backend.run(program("ethtool")?.args(["-K", "eth0", "rx", "off"]))?;
     echo_all_sizes(&client, &targets).context("as on a wire")
 }
@@ -254,15 +255,8 @@ fn it_needs_no_agent_and_ends_with_its_last_service(c: &Cluster) -> Result<()> {
     let [a, b] = two_backends(c)?;
     let (mut web, client) = direct_return(c, &[&a, &b])?;
     // Without tcx, a new pod gets its programs late, and may lose a packet at that moment.
-    for (index, backend) in [(1, &a), (2, &b)] {
-        let device = c.node(index).veth_of(backend);
-        eventually(|| {
-            let hooks = c.node(index).attachments()?;
-            let is_pods = |hook: &String| hook.split([' ', '"']).any(|word| word == device);
-            ensure!(hooks.keys().any(is_pods), "{device} has no programs");
-            Ok(())
-        })?;
-    }
+    eventually(|| c.node(1).has_programs_for(&a))?;
+    eventually(|| c.node(2).has_programs_for(&b))?;
     let mut connections = open_many(&client, &web.balancer(80))?;
     c.nodes().iter().for_each(Node::kill_proxy);
     client

@@ -1,7 +1,7 @@
-//! Counting packets, and a Service with direct server return.
+//! Counting packets, and telling whether the fast path is on.
 
-use anyhow::{Result, ensure};
-use lab::{Backend, Cluster, Config, Host, Kind, Node, PATIENCE, Service, Source, eventually};
+use anyhow::Result;
+use lab::{Config, Host, Node};
 
 pub const FAST_PATH: &str = "--fast-path=true";
 
@@ -37,32 +37,4 @@ impl<'a> Meter<'a> {
     pub fn read(&self) -> Result<usize> {
         self.node.packets_in(&format!("{} seen", self.table))
     }
-}
-
-/// A LoadBalancer, and a client that reaches it through the first node, which has no backend.
-pub fn direct_return<'c>(c: &'c Cluster, backends: &[&Backend]) -> Result<(Service<'c>, Host)> {
-    if c.config().source == Source::Manifests {
-        (c.nodes().iter()).try_for_each(|node| c.apply(&node.object()))?;
-    }
-    let web = c.service("web", |s| {
-        (s.kind(Kind::LoadBalancer))
-            .annotation("ebpf-proxy/forwarding", "dsr")
-            .backends(backends.iter().copied())
-    })?;
-    let client = c.outsider("client")?;
-    // The nodes attach their programs once they have heard of the first such Service.
-    for node in c.nodes().iter().rev() {
-        client.route(web.balancer_ips.iter().copied(), node)?;
-        eventually(|| {
-            for target in &web.balancer(80).udp() {
-                let seen = client.probe(target, PATIENCE / 8)?.answer()?.source;
-                ensure!(
-                    client.ips().contains(seen.ip()),
-                    "{client} is seen as {seen}"
-                );
-            }
-            Ok(())
-        })?;
-    }
-    Ok((web, client))
 }

@@ -1,13 +1,12 @@
 //! `--xdp`.
 
 use anyhow::{Context, Result, ensure};
-use lab::fixtures::kernel_is_at_least;
+use lab::fixtures::{direct_return, finish_checksums, kernel_is_at_least, sent_in_xdp};
 use lab::suite::Scenario;
 use lab::sys;
-use lab::{Cluster, Cni, Config, Node, PATIENCE, program, scenario};
+use lab::{Cluster, Cni, Config, PATIENCE, program, scenario};
 
 use crate::dsr::echo_all_sizes;
-use crate::support::direct_return;
 
 pub fn scenarios() -> Vec<Scenario> {
     let is_routed = |config: &Config| config.cni == Cni::Routed;
@@ -29,17 +28,10 @@ pub fn scenarios() -> Vec<Scenario> {
     ]
 }
 
-fn sent_in_xdp(node: &Node) -> Result<u64> {
-    let page = node.run(program("ethtool")?.args(["-S", "eth0"]))?;
-    let lines = page.lines().filter_map(|line| line.split_once("_xdp_tx: "));
-    lines.map(|(_, count)| Ok(count.parse::<u64>()?)).sum()
-}
-
-/// Restarts the first node's agent with `--xdp`. Its uplink is a veth, whose far end needs GRO.
-fn start(c: &Cluster, devices: &str, gro: &str) -> Result<()> {
+/// Restarts the first node's agent with `--xdp`.
+fn start(c: &Cluster, devices: &str, has_gro: bool) -> Result<()> {
     let node = c.node(0);
-    c.fabric()
-        .run(program("ethtool")?.args(["-K", node.name(), "gro", gro]))?;
+    node.set_switch_gro(has_gro)?;
     node.kill_proxy();
     node.start_proxy(
         node.launch()
@@ -51,7 +43,7 @@ fn start(c: &Cluster, devices: &str, gro: &str) -> Result<()> {
 
 fn it_forwards_those_packets_and_passes_the_rest(c: &Cluster) -> Result<()> {
     let (node, backend) = (c.node(0), c.node(1).backend("backend")?);
-    start(c, "eth0", "on")?;
+    start(c, "eth0", true)?;
     let (web, client) = direct_return(c, &[&backend])?;
     let serves = || {
         client
@@ -60,7 +52,7 @@ fn it_forwards_those_packets_and_passes_the_rest(c: &Cluster) -> Result<()> {
     };
     serves().context("with unfinished checksums")?;
 
-    client.run(program("ethtool")?.args(["-K", "eth0", "tx", "off"]))?;
+    finish_checksums(&client)?;
     backend.run(program("ethtool")?.args(["-K", "eth0", "rx", "off"]))?;
     for target in &web.balancer(80) {
         let before = sent_in_xdp(node)?;
@@ -85,9 +77,9 @@ fn it_forwards_those_packets_and_passes_the_rest(c: &Cluster) -> Result<()> {
 /// XDP remembers the latest flows, in fewer slots than there are flows here.
 fn busy_flows_keep_their_backends_until_those_go(c: &Cluster) -> Result<()> {
     let (a, b) = (c.node(1).backend("a")?, c.node(2).backend("b")?);
-    start(c, "eth0", "on")?;
+    start(c, "eth0", true)?;
     let (mut web, client) = direct_return(c, &[&a, &b])?;
-    client.run(program("ethtool")?.args(["-K", "eth0", "tx", "off"]))?;
+    finish_checksums(&client)?;
     let mut flows = Vec::new();
     for target in (&web.balancer(80).udp()).into_iter().flat_map(|t| [t; 150]) {
         let mut flow = client.connect(target)?;
@@ -106,11 +98,11 @@ fn busy_flows_keep_their_backends_until_those_go(c: &Cluster) -> Result<()> {
     (flows.iter_mut()).try_for_each(|(flow, _)| flow.reaches(&b).map(drop))
 }
 
-fn falls_back(c: &Cluster, devices: &str, gro: &str, reason: &str) -> Result<()> {
+fn falls_back(c: &Cluster, devices: &str, has_gro: bool, reason: &str) -> Result<()> {
     let (node, backend) = (c.node(0), c.node(1).backend("backend")?);
     let (web, client) = direct_return(c, &[&backend])?;
-    client.run(program("ethtool")?.args(["-K", "eth0", "tx", "off"]))?;
-    start(c, devices, gro)?;
+    finish_checksums(&client)?;
+    start(c, devices, has_gro)?;
     ensure!(
         node.proxy_log().contains(reason),
         "the log doesn't say {reason:?}"
@@ -121,7 +113,7 @@ fn falls_back(c: &Cluster, devices: &str, gro: &str, reason: &str) -> Result<()>
 }
 
 fn a_device_that_cannot_is_named_and_uses_tc(c: &Cluster) -> Result<()> {
-    falls_back(c, "nothing, eth0", "off", "its far end would drop")?;
+    falls_back(c, "nothing, eth0", false, "its far end would drop")?;
     ensure!(c.node(0).proxy_log().contains("is not an Ethernet uplink"));
     Ok(())
 }
@@ -132,5 +124,5 @@ fn a_device_with_another_program_is_named_and_uses_tc(c: &Cluster) -> Result<()>
     let listing = node.ip("link show eth0")?;
     let uplink = sys::Target::Device(listing.split(':').next().context("no index")?.parse()?);
     let _other = node.enter(|| Ok(sys::attach(sys::XDP, uplink, &PASS_EVERYTHING)?))?;
-    falls_back(c, "eth0", "on", "it has another XDP program")
+    falls_back(c, "eth0", true, "it has another XDP program")
 }

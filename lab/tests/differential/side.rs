@@ -2,8 +2,9 @@
 
 use anyhow::{Context, Result};
 use lab::addresses::SERVICE_CIDRS;
+use lab::fixtures::{arm_direct_return, await_accelerators};
 use lab::{Backend, Cluster, Cni, Config, Host, Launch, Node, Proxy, Service, Spec};
-use lab::{in_parallel, program};
+use lab::{eventually, in_parallel, program};
 
 use crate::uplink;
 
@@ -29,6 +30,7 @@ impl Side {
         config.zones = ["zone-a", "zone-a", "zone-b"].map(String::from).into();
         let cluster = Cluster::start(config)?;
         uplink::connect(&cluster)?;
+        arm_direct_return(&cluster)?;
         let (mut clients, mut backends) = (Vec::new(), Vec::new());
         for (index, node) in cluster.nodes().iter().enumerate() {
             let outsider = cluster.outsider(&format!("outsider-{index}"))?;
@@ -79,26 +81,26 @@ impl Side {
                 None => services.push(self.cluster.service_nowait("", |s| s.with(|s| *s = spec))?),
             }
         }
-        self.cluster
-            .settle()
+        (self.cluster.settle())
+            .and_then(|()| await_accelerators(&self.cluster))
             .with_context(|| self.cluster.log_tails())
     }
 
     /// A SYN for a port that wasn't served leaves an entry with no NAT. Under either proxy, a later
     /// connection that happens to get the same source port would follow it.
     fn forget_unanswered_handshakes(&self) -> Result<()> {
-        // conntrack fails if it finds nothing to delete.
-        let script = "for family in ipv4 ipv6; do
-            $0 --delete --family $family --proto tcp --state SYN_SENT
-        done; true";
-        let conntrack = program("conntrack")?;
         let forget = |node: &Node| {
-            node.run(
-                program("sh")?
-                    .args(["-c", script])
-                    .arg(conntrack.get_program()),
-            )
+            for family in ["ipv4", "ipv6"] {
+                let filter = format!("--delete --family {family} --proto tcp --state SYN_SENT");
+                match node.run(program("conntrack")?.args(filter.split(' '))) {
+                    // conntrack fails if it finds nothing to delete.
+                    Err(error) if format!("{error:#}").contains(" 0 flow entries") => {}
+                    deleted => drop(deleted?),
+                }
+            }
+            Ok(())
         };
-        in_parallel(self.cluster.nodes(), forget).map(drop)
+        // It also stops at an entry that has just ended.
+        in_parallel(self.cluster.nodes(), |node| eventually(|| forget(node))).map(drop)
     }
 }

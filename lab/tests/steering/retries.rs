@@ -1,14 +1,13 @@
 //! A failed handshake is tried on another backend, for every kind of client.
 
 use std::io::ErrorKind;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, Shutdown, SocketAddr};
+use std::net::Shutdown;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
+use lab::fixtures::{connect_from, socket_at};
 use lab::suite::Scenario;
-use lab::{Cluster, Connection, Endpoint, Host, Kind, PATIENCE, Policy, Target};
-use lab::{in_parallel, scenario, within};
-use socket2::Socket;
+use lab::{Cluster, Endpoint, Kind, PATIENCE, Policy, in_parallel, scenario, within};
 
 use crate::support::*;
 
@@ -120,23 +119,10 @@ fn a_port_whose_client_gave_up_is_decided_afresh(c: &Cluster) -> Result<()> {
     web.change(|s| s.backends([&a]))?;
     let syns = silent.syns()?;
     for (host, port, target) in abandoned {
-        let mut connection = Connection::open(socket_at(&host, port, target)?, target, PATIENCE)
-            .with_context(|| format!("connecting from {host} to {target} again"))?;
-        connection.ask(PATIENCE).answer()?;
+        connect_from(&host, port, target)?.ask(PATIENCE).answer()?;
     }
     ensure!(silent.syns()? == syns, "a SYN went to the old backend");
     Ok(())
-}
-
-fn socket_at(host: &Host, port: u16, target: Target) -> Result<Socket> {
-    let any = match target.address {
-        SocketAddr::V4(_) => IpAddr::from(Ipv4Addr::UNSPECIFIED),
-        SocketAddr::V6(_) => IpAddr::from(Ipv6Addr::UNSPECIFIED),
-    };
-    let socket = host.socket(target)?;
-    socket.set_reuse_address(true)?;
-    socket.bind(&SocketAddr::new(any, port).into())?;
-    Ok(socket)
 }
 
 /// The node's own sockets get only one retry after a refusal.

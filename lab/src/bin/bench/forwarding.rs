@@ -4,8 +4,9 @@ use std::net::UdpSocket;
 use std::os::fd::OwnedFd;
 
 use anyhow::{Context, Result, ensure};
+use lab::fixtures::finish_checksums;
 use lab::sys;
-use lab::{Family, Host, Kind, Source, eventually, in_parallel, program};
+use lab::{Family, Host, Kind, Source, eventually, in_parallel};
 
 use crate::options::Options;
 use crate::report::{Report, progress};
@@ -33,11 +34,11 @@ pub fn run(options: &Options, report: &mut Report) -> Result<()> {
         Source::Kubernetes,
     )?;
     let (cluster, far) = (&testbed.cluster, &testbed.stations[0]);
-    let in_xdp = testbed.node(&testbed.stations[2]).name();
-    (cluster.fabric()).run(program("ethtool")?.args(["-K", in_xdp, "gro", "on"]))?;
+    let in_xdp = testbed.node(&testbed.stations[2]);
+    in_xdp.set_switch_gro(true)?;
     in_parallel(&testbed.stations, |station| testbed.start_proxy(station))?;
     let sender = cluster.outsider("sender")?;
-    sender.run(program("ethtool")?.args(["-K", "eth0", "tx", "off"]))?;
+    finish_checksums(&sender)?;
 
     let sink = cluster.outsider("sink")?;
     let _listener = sink.enter(|| Ok(UdpSocket::bind("0.0.0.0:80")?))?;
@@ -108,7 +109,7 @@ pub fn run(options: &Options, report: &mut Report) -> Result<()> {
     // of each frame that XDP sends, which a network card doesn't.
     let _droppers = [
         drop_in_xdp(&sink, "eth0")?,
-        drop_in_xdp(cluster.fabric(), in_xdp)?,
+        drop_in_xdp(cluster.fabric(), in_xdp.name())?,
     ];
     let times = race(Workload::Send, &lanes, options.rounds())?;
     show(&lanes, &times, report)
